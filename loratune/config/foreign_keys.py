@@ -1,0 +1,74 @@
+"""What to write instead of a key from TrainingArguments, TRL, PEFT or Axolotl, or a misspelt one."""
+
+from difflib import get_close_matches
+
+from loratune.config.schema import Config
+
+_ADVICE = {
+    "per_device_train_batch_size micro_batch_size train_batch_size gradient_accumulation_steps auto_find_batch_size": (
+        "Write `batch_size`: the examples in one step over all devices (per-device size x accumulation x devices). "
+        "Micro-batches are sized for you; `micro_batch_tokens` overrides that."
+    ),
+    "per_device_eval_batch_size eval_batch_size": "Remove it: evaluation is batched by `micro_batch_tokens`.",
+    "load_in_8bit use_8bit int8 8bit llm_int8_threshold": "Write `quantization: int8`.",
+    "load_in_4bit use_4bit 4bit qlora bnb_4bit_quant_type bnb_4bit_use_double_quant": "Write `quantization: nf4`.",
+    "quantization_config bnb_config": "Write `quantization: int8` or `quantization: nf4`.",
+    "device_map": "Remove it: the placement is chosen for you. To force one, write `strategy: device_map`.",
+    "fsdp fsdp_config deepspeed": "Remove it: the placement is chosen for you. To shard, write `strategy: fsdp`.",
+    "ddp_backend ddp_find_unused_parameters local_rank": "Remove it: loratune starts and joins processes itself.",
+    "num_gpus num_processes n_gpu": "Write `devices`.",
+    "base_model model_name model_name_or_path model_id pretrained_model_name_or_path": "Write `model`.",
+    "model_revision": "Write `revision`.",
+    "datasets train_dataset dataset_name train_file data_files data_path": "Write `dataset`.",
+    "test_datasets validation_file val_dataset": "Write `eval_dataset`.",
+    "val_set_size test_size": "Write `eval_fraction`.",
+    "dataset_text_field": "Write `columns: {text: YOUR_COLUMN}`.",
+    "sequence_len max_seq_length max_seq_len cutoff_len block_size": "Write `max_length`.",
+    "r rank lora_rank": "Write `lora_r`.",
+    "alpha": "Write `lora_alpha`.",
+    "dropout": "Write `lora_dropout`.",
+    "lora_target_modules lora_target_linear": "Write `target_modules` (the default is `all-linear`).",
+    "peft_config lora_config": "Write its values as keys: `lora_r`, `lora_alpha`, `lora_dropout`, `target_modules`.",
+    "peft_use_dora": "Write `use_dora`.",
+    "peft_use_rslora": "Write `use_rslora`.",
+    "lora_model_dir": "Write `adapter`.",
+    "tokens special_tokens modules_to_save lora_modules_to_save trainable_token_indices": (
+        "Write `new_tokens`: their embedding and head rows are trained."
+    ),
+    "lr": "Write `learning_rate`.",
+    "lr_scheduler": "Write `lr_scheduler_type`.",
+    "warmup_ratio": "Write `warmup_steps`: below 1 it is a fraction.",
+    "optim": "Write `optimizer: adamw` or `optimizer: adamw_8bit`.",
+    "epochs num_epochs": "Write `num_train_epochs`.",
+    "bf16 fp16 tf32 torch_dtype mixed_precision bnb_4bit_compute_dtype": "Write `dtype`: auto, bf16, fp16 or fp32.",
+    "gradient_checkpointing gradient_checkpointing_kwargs": "Remove it: layers are recomputed as far as memory needs.",
+    "packing sample_packing padding_free group_by_length pad_to_sequence_len": (
+        "Remove it: examples are always packed without padding."
+    ),
+    "attn_implementation flash_attention use_liger_kernel torch_compile": "Remove it: kernels are chosen for you.",
+    "assistant_only_loss completion_only_loss train_on_inputs": (
+        "Remove it: only the assistant's tokens are trained. To train every token, use a `text` column."
+    ),
+    "eval_strategy evaluation_strategy do_eval": "Write `eval_steps`, with `eval_dataset` or `eval_fraction`.",
+    "save_strategy": "Write `save_steps`.",
+    "load_best_model_at_end metric_for_best_model": "Remove it: the best checkpoint by evaluation loss is kept.",
+    "logging_steps logging_strategy logging_dir": "Remove it: every step is written to metrics.jsonl.",
+    "resume_from_checkpoint": "Remove it: running the same command again resumes.",
+    "overwrite_output_dir": "Write `overwrite: true`.",
+    "push_to_hub": "Write `hub_model_id`.",
+    "offload_folder": "Write `offload_dir`.",
+    "wandb_project": "Write `report_to: wandb`, and set the WANDB_PROJECT environment variable.",
+    "token hub_token hf_token use_auth_token": "Set the HF_TOKEN environment variable, so that no file holds it.",
+    "cache_dir": "Set the HF_HOME environment variable.",
+}
+
+
+def _bare(key: str) -> str:
+    return key.lower().replace("_", "").replace("-", "")
+
+
+def advice_for(key: str) -> str:
+    advice = {_bare(name): f"Did you mean `{name}`?" for name in Config.model_fields}
+    advice |= {_bare(name): text for names, text in _ADVICE.items() for name in names.split()}
+    close = get_close_matches(_bare(key), advice, n=1, cutoff=0.75)
+    return advice[close[0]] if close else f"The keys are: {', '.join(Config.model_fields)}."

@@ -1,0 +1,132 @@
+"""Every config key, with its type, range and default."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from loratune.sizes import MB, parse_size
+
+Strategy = Literal["single", "ddp", "fsdp", "device_map", "offload"]
+Quantization = Literal["none", "int8", "nf4"]
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("write a number")
+    return value
+
+
+def _size(value: Any) -> int:
+    size = parse_size(str(value))
+    if 0 < size < MB and str(value).replace(".", "").isdigit():
+        raise ValueError(f"a bare number counts bytes; write a unit, as in {value}GB")
+    return size
+
+
+def _listed(value: Any) -> Any:
+    if value is None or value == "none":
+        return []
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
+Index = Annotated[int, BeforeValidator(_number), Field(ge=0)]
+Positive = Annotated[float, BeforeValidator(_number), Field(gt=0)]
+NotNegative = Annotated[float, BeforeValidator(_number), Field(ge=0)]
+Share = Annotated[float, BeforeValidator(_number), Field(ge=0, lt=1)]
+Size = Annotated[int, BeforeValidator(_size)]
+Text = Annotated[str, Field(min_length=1)]
+Location = Annotated[Text, BeforeValidator(lambda value: os.path.expanduser(value) if isinstance(value, str) else value)]
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    model: Location
+    revision: Text | None = None
+    trust_remote_code: bool = False
+    chat_template: Location | None = None
+
+    dataset: Any = None
+    eval_dataset: Any = None
+    eval_fraction: Share = 0
+    columns: dict[str, str] | None = None
+    max_examples: Count | None = None
+    max_eval_examples: Count | None = None
+    max_length: Annotated[Count, Field(ge=2)] | None = None  # None: 2048, or the model's limit if lower
+
+    lora_r: Count = 16
+    lora_alpha: Positive = 32
+    lora_dropout: Share = 0
+    target_modules: Annotated[list[Text], BeforeValidator(_listed), Field(min_length=1)] = ["all-linear"]
+    use_rslora: bool = False
+    use_dora: bool = False
+    new_tokens: list[Text] = []
+    adapter: Location | None = None
+
+    learning_rate: Positive = 2e-4
+    lr_scheduler_type: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup_steps: NotNegative = 0.03
+    optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
+    weight_decay: NotNegative = 0
+    max_grad_norm: NotNegative = 1
+    batch_size: Count = 16
+    num_train_epochs: Positive = 1
+    max_steps: Count | None = None
+    seed: Annotated[Index, Field(lt=2**63)] = 42
+
+    strategy: Literal["auto"] | Strategy = "auto"
+    devices: Literal["auto"] | Count | Annotated[list[Index], Field(min_length=1)] = "auto"
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    quantization: Quantization = "none"
+    max_memory: Size | None = None
+    max_host_memory: Size | None = None
+    offload_dir: Location | None = None
+    micro_batch_tokens: Literal["auto"] | Count = "auto"
+
+    output_dir: Location = "out"
+    save_steps: Count | None = None
+    eval_steps: Count | None = None
+    save_total_limit: Count = 2
+    overwrite: bool = False
+    sample_replies: Literal["auto"] | Index = "auto"
+    report_to: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(_listed)] = []
+    hub_model_id: Text | None = None
+    profile: bool = False
+
+    @field_validator("warmup_steps")
+    @classmethod
+    def _whole_or_fraction(cls, value: float) -> float:
+        if value > 1 and value != int(value):
+            raise ValueError("write a fraction below 1, or a whole number of steps")
+        return value
+
+    @field_validator("devices", "new_tokens")
+    @classmethod
+    def _no_repeats(cls, value: Any) -> Any:
+        if isinstance(value, list) and len(set(value)) < len(value):
+            raise ValueError("name each one once")
+        return value
+
+    @model_validator(mode="after")
+    def _one_evaluation_set(self) -> Self:
+        if self.eval_dataset is not None and self.eval_fraction:
+            raise ValueError("eval_dataset and eval_fraction both name an evaluation set. Remove one of them")
+        return self
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with values that the caller knows to be valid."""
+        return self.model_copy(update=changes)
+
+    def storable(self) -> dict[str, Any]:
+        """Plain values only: a data set that lives in memory is stored as null."""
+        values = dict(self)
+        for key in ("dataset", "eval_dataset"):
+            sources = values[key] if isinstance(values[key], list) else [values[key]]
+            if not all(isinstance(source, str) for source in sources):
+                values[key] = None
+        for key in ("max_memory", "max_host_memory"):
+            if values[key] is not None:
+                values[key] = f"{values[key] // MB}MB" if values[key] % MB == 0 else f"{values[key]}B"
+        return values

@@ -1,0 +1,17 @@
+"""The errors that users see. Each message names the cause and the remedy."""
+
+
+class LoratuneError(Exception):
+    """The base of every error that loratune raises on purpose."""
+
+
+class InputError(LoratuneError, ValueError):
+    """A config, model, data set or machine that cannot be used as given. Exit status 2."""
+
+
+class RunError(LoratuneError, RuntimeError):
+    """A run that started and then failed. Exit status 1."""
+
+
+class OutOfMemory(RunError):
+    """A step did not fit. The run can go on from its last checkpoint with a leaner plan."""
