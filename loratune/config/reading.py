@@ -111,7 +111,9 @@ def make_config(given: Mapping[str, Any]) -> Config:
             'Pass its Hub id or folder, as in FineTuner("path/to/model"); model.save_pretrained(folder) makes one.'
         )
     if values.get("adapter") in ("lora", "qlora") and not Path(values["adapter"]).exists():
-        raise InputError("`adapter` names a PEFT adapter to start from. Remove it; for QLoRA write `quantization: nf4`.")
+        raise InputError(
+            "`adapter` names a PEFT adapter to start from. Remove it; for QLoRA write `quantization: nf4`."
+        )
     try:
         return Config(**values)
     except ValidationError as error:

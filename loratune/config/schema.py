@@ -37,7 +37,9 @@ NotNegative = Annotated[float, BeforeValidator(_number), Field(ge=0)]
 Share = Annotated[float, BeforeValidator(_number), Field(ge=0, lt=1)]
 Size = Annotated[int, BeforeValidator(_size)]
 Text = Annotated[str, Field(min_length=1)]
-Location = Annotated[Text, BeforeValidator(lambda value: os.path.expanduser(value) if isinstance(value, str) else value)]
+Location = Annotated[
+    Text, BeforeValidator(lambda value: os.path.expanduser(value) if isinstance(value, str) else value)
+]
 
 
 class Config(BaseModel):

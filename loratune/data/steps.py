@@ -1,0 +1,68 @@
+"""Examples to steps, and a step to each rank's micro-batches."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from loratune.config import Config
+
+
+class Steps:
+    """Which examples each step trains on. It depends on the seed, the batch size and the example count alone."""
+
+    def __init__(self, config: Config, example_count: int) -> None:
+        self._seed, self._size, self._count = config.seed, config.batch_size, example_count
+        self.per_epoch = math.ceil(example_count / config.batch_size)
+        self.total = config.max_steps or math.ceil(round(config.num_train_epochs * self.per_epoch, 9))
+        self._epoch, self._order = -1, np.empty(0, dtype=np.int64)
+
+    def _epoch_order(self, epoch: int) -> np.ndarray:
+        if epoch != self._epoch:
+            # Raw PCG64 output, since numpy may change its shuffle between versions and a run must resume.
+            keys = np.random.PCG64([self._seed, epoch]).random_raw(self._count)
+            self._epoch, self._order = epoch, np.argsort(keys, kind="stable")
+        return self._order
+
+    def examples(self, step: int) -> list[int]:
+        """Steps count from 1."""
+        epoch, index = divmod(step - 1, self.per_epoch)
+        return self._epoch_order(epoch)[index * self._size : (index + 1) * self._size].tolist()
+
+    def most_tokens(self, lengths: np.ndarray) -> int:
+        """The tokens of the largest step, over the first few epochs."""
+        starts = np.arange(0, self._count, self._size)
+        epochs = range(min(8, math.ceil(self.total / self.per_epoch)))
+        return max(int(np.add.reduceat(lengths[self._epoch_order(e)].astype(np.int64), starts).max()) for e in epochs)
+
+
+def _balance(examples: Iterable[int], lengths: Sequence[int] | np.ndarray, count: int) -> list[list[int]]:
+    """Longest first, each to the group with the fewest tokens."""
+    groups: list[list[int]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for example in sorted(examples, key=lambda index: -int(lengths[index])):
+        lightest = loads.index(min(loads))
+        groups[lightest].append(example)
+        loads[lightest] += int(lengths[example])
+    return groups
+
+
+def _pack(examples: list[int], lengths: Sequence[int] | np.ndarray, budget: int) -> list[list[int]]:
+    """The fewest even groups of at most `budget` tokens. A longer example goes alone."""
+    alone = [[index] for index in examples if lengths[index] >= budget]
+    rest = [index for index in examples if lengths[index] < budget]
+    count = math.ceil(sum(int(lengths[index]) for index in rest) / budget)
+    while True:
+        groups = _balance(rest, lengths, count)
+        if all(sum(int(lengths[index]) for index in group) <= budget for group in groups):
+            return alone + groups
+        count += 1 + count // 16
+
+
+def split_step(
+    examples: list[int], lengths: Sequence[int] | np.ndarray, ranks: int, budget: int
+) -> list[list[list[int]]]:
+    """For each rank, its micro-batches. Ranks get about equal tokens and equally many micro-batches, some empty."""
+    shares = [_pack(share, lengths, budget) for share in _balance(examples, lengths, ranks)]
+    most = max(len(share) for share in shares)
+    return [share + [[] for _ in range(most - len(share))] for share in shares]

@@ -1,0 +1,78 @@
+"""Causal attention over packed examples, with no attention across them and no dense mask.
+
+Tensors are tokens x heads x width. Keys and values may have fewer heads than queries.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from loratune.kernels.support import product_dtype
+
+_QUERY_BLOCK = 512
+
+
+@dataclass(frozen=True)
+class Attention:
+    scale: float
+    window: int | None = None  # a token sees itself and the window - 1 before it
+    softcap: float | None = None
+    sinks: Tensor | None = None  # a logit for each head that takes part in the softmax and has no value
+
+
+def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
+    """Which keys each query sees, where the queries are the last of the keys."""
+    distance = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
+    return (distance >= 0) & (distance < (window or keys))
+
+
+def _explicit(q: Tensor, k: Tensor, v: Tensor, kind: Attention) -> Tensor:
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k).float() * kind.scale
+    if kind.softcap:
+        scores = torch.tanh(scores / kind.softcap) * kind.softcap
+    scores = scores.masked_fill(~_visible(len(q), len(k), kind.window, q.device), -torch.inf)
+    if kind.sinks is not None:
+        scores = torch.cat((scores, kind.sinks.float()[:, None, None].expand(-1, len(q), 1)), -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)].to(v.dtype), v)
+
+
+def attention_reference(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], kind: Attention) -> Tensor:
+    return torch.cat([_explicit(*own, kind) for own in zip(*(x.split(lengths) for x in (q, k, v)), strict=True)])
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, kind: Attention) -> Tensor:
+    plain = len(q) == len(k) and len(k) <= (kind.window or len(k))
+    mask = None if plain else _visible(len(q), len(k), kind.window, q.device)
+    if q.device.type != "cpu":  # CUDA's memory-efficient kernel does not take grouped heads
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
+    grouped = q.shape[1] != k.shape[1]
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=plain, scale=kind.scale, enable_gqa=grouped)
+    return out.transpose(1, 2).squeeze(0)
+
+
+def _one_example(q: Tensor, k: Tensor, v: Tensor, kind: Attention) -> list[Tensor]:
+    explicit = kind.softcap is not None or kind.sinks is not None
+    if not explicit and len(q) <= (kind.window or len(q)):
+        return [_fused(q, k, v, kind)]
+    # A block of queries at a time, computed again in backward, keeps memory linear in the length.
+    blocks, attend = [], _explicit if explicit else _fused
+    for start in range(0, len(q), _QUERY_BLOCK):
+        stop = start + _QUERY_BLOCK
+        seen = slice(max(0, start + 1 - (kind.window or stop)), stop)
+        arguments = q[start:stop], k[seen], v[seen], kind
+        blocks.append(checkpoint(attend, *arguments, use_reentrant=False, preserve_rng_state=False))
+    return blocks
+
+
+def packed_attention(
+    q: Tensor, k: Tensor, v: Tensor, lengths: list[int], boundaries: Tensor, kind: Attention
+) -> Tensor:
+    """`boundaries` is 0 followed by the running sum of `lengths`, as int32 on the tensors' device."""
+    examples = zip(*(x.to(product_dtype(q)).split(lengths) for x in (q, k, v)), strict=True)
+    outputs = [block for own in examples for block in _one_example(*own, kind)]
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(q.dtype)

@@ -1,0 +1,31 @@
+"""The gate of a gated MLP: activation(gate) * up. It is cheap, so backward computes it again."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from loratune.kernels.choice import op
+
+ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
+    "silu": (F.silu, torch.ops.aten.silu_backward),
+    "gelu": (F.gelu, torch.ops.aten.gelu_backward),
+    "gelu_tanh": (partial(F.gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh")),
+}
+
+
+def gate_reference(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    return ACTIVATIONS[activation][0](gate) * up
+
+
+@op
+def gate_forward(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    return ACTIVATIONS[activation][0](gate).mul_(up)
+
+
+@op
+def gate_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    forward, backward = ACTIVATIONS[activation]
+    return backward(grad * up, gate), forward(gate).mul_(grad)

@@ -1,0 +1,133 @@
+"""int8 products, forward and backward, from one stored copy of the weight.
+
+The input dimension is rotated by a block Hadamard matrix H, which spreads outlier channels over their block:
+x @ W.T = (x H) @ (W H).T. Both factors are then rounded to int8 with one scale a row. Backward folds the weight's
+row scales into the output gradient, rounds that by token, multiplies by the same codes, and rotates back.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from loratune.internals import int8_mm
+from loratune.kernels.choice import op
+from loratune.kernels.matrix import LowRank, Matrix, Parts
+from loratune.kernels.support import product_dtype, support
+
+BLOCK = 64
+_HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(BLOCK)] for i in range(BLOCK)]) / BLOCK**0.5
+_hadamard_on: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+
+
+def rotate(x: Tensor) -> Tensor:
+    """x H, after padding the width to whole blocks. H is its own inverse."""
+    if x.shape[1] % BLOCK:
+        x = F.pad(x, (0, -x.shape[1] % BLOCK))
+    hadamard = _hadamard_on.get((x.device, x.dtype))
+    if hadamard is None:
+        hadamard = _HADAMARD.to(x.device, x.dtype)
+        if type(hadamard) is Tensor:  # not a traced stand-in
+            _hadamard_on[x.device, x.dtype] = hadamard
+    return (x.reshape(-1, BLOCK) @ hadamard).view(x.shape)
+
+
+def _round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes and scales of an fp32 scratch tensor, which is overwritten."""
+    scales = torch.maximum(x.amax(1), x.amin(1).neg_()).clamp_(min=1e-30).div_(127)
+    return x.div_(scales[:, None]).round_().to(torch.int8), scales
+
+
+def _integer_product(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right for int8 operands, as fp32."""
+    tokens, (inner, width) = len(left), right.shape
+    if support(left.device).int8 and inner % 8 == 0 and width % 8 == 0:
+        if left.device.type != "cpu":  # cuBLAS wants over 16 rows, and the inner dimension contiguous on both sides
+            left = F.pad(left, (0, 0, 0, 32 - tokens)) if tokens <= 16 else left
+            right = right.T.contiguous().T
+        return int8_mm(left, right)[:tokens].float()
+    left, out = left.float(), left.new_empty(tokens, width, dtype=torch.float32)
+    step = max(BLOCK, support(left.device).tile_elements // inner // BLOCK * BLOCK)
+    for start in range(0, width, step):
+        torch.mm(left, right[:, start : start + step].float(), out=out[:, start : start + step])
+    return out
+
+
+@op
+def quantize_rotated(x: Tensor) -> tuple[Tensor, Tensor]:
+    return _round_rows(rotate(x.float()))
+
+
+@op
+def quantize_scaled(grad: Tensor, column_scales: Tensor) -> tuple[Tensor, Tensor]:
+    return _round_rows(grad * column_scales)
+
+
+@op
+def scaled_product(
+    codes: Tensor,
+    scales: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    low_rank: LowRank | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    out = _integer_product(codes, weight.T).mul_(scales[:, None]).mul_(weight_scales).to(dtype)
+    if low_rank:
+        out.addmm_(*low_rank)
+    return out if bias is None else out.add_(bias)
+
+
+@op
+def scaled_transposed_product(codes: Tensor, scales: Tensor, weight: Tensor, total: Tensor | None) -> Tensor:
+    """fp32, and still rotated. Adds to `total` in place."""
+    out = _integer_product(codes, weight)
+    return out.mul_(scales[:, None]) if total is None else total.addcmul_(out, scales[:, None])
+
+
+@dataclass
+class RowScaledMatrix(Matrix):
+    """int8 codes with a scale a row and no rotation, as bitsandbytes stores them. Its products are in floats."""
+
+    codes: Tensor
+    scales: Tensor
+
+    @staticmethod
+    def parts(rows: int, columns: int, dtype: torch.dtype) -> Parts:
+        return {"codes": ((rows, columns), torch.int8), "scales": ((rows,), torch.float32)}
+
+    def tile(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        return self.codes[start:stop].float().mul_(self.scales[start:stop, None]).to(dtype)
+
+    def slice(self, start: int, stop: int) -> Matrix:
+        return type(self)(stop - start, self.columns, self.codes[start:stop], self.scales[start:stop])
+
+
+@dataclass
+class Int8Matrix(RowScaledMatrix):
+    @staticmethod
+    def parts(rows: int, columns: int, dtype: torch.dtype) -> Parts:
+        return RowScaledMatrix.parts(rows, columns + -columns % BLOCK, dtype)
+
+    def store(self, start: int, weight: Tensor) -> None:
+        codes, scales = _round_rows(rotate(weight.float()))
+        self.codes[start : start + len(weight)].copy_(codes)
+        self.scales[start : start + len(weight)].copy_(scales)
+
+    def tile(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        return rotate(super().tile(start, stop, torch.float32))[:, : self.columns].to(dtype)
+
+    def prepare(self, x: Tensor) -> tuple[Tensor, Tensor, torch.dtype]:
+        return *quantize_rotated(x), product_dtype(x)
+
+    def product(self, x: tuple[Tensor, Tensor, torch.dtype], bias: Tensor | None, low_rank: LowRank | None) -> Tensor:
+        codes, scales, dtype = x
+        return scaled_product(codes, scales, self.codes, self.scales, bias, low_rank, dtype)
+
+    def accumulate(self, grad: Tensor, total: Tensor | None) -> Tensor:
+        return scaled_transposed_product(*quantize_scaled(grad, self.scales), self.codes, total)
+
+    def finish(self, total: Tensor, dtype: torch.dtype) -> Tensor:
+        return rotate(total.to(dtype))[:, : self.columns]

@@ -1,0 +1,94 @@
+"""Hidden states in, per-token log-probabilities out, in one pass over the head and with no tokens x vocabulary.
+
+The head is frozen, so a token's gradient is known in forward: the target's row less the probability-weighted mean of
+the other rows. Both that mean and the softmax's sum are built a vocabulary tile at a time, with a running maximum.
+The target is kept out of the running sums, so that a confident token's small gradient is not lost to cancellation.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from loratune.kernels.choice import op
+from loratune.kernels.lora import Frozen
+from loratune.kernels.support import product_dtype, support
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output: scale it, then soft-cap it."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits.float() if self.scale == 1 else logits.float() * self.scale
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+    def slope(self, transformed: Tensor) -> Tensor | float:
+        return self.scale * (1 - (transformed / self.softcap).square()) if self.softcap else self.scale
+
+
+def logprobs_reference(logits: Tensor, targets: Tensor) -> Tensor:
+    return -F.cross_entropy(logits.float(), targets, reduction="none")
+
+
+@op
+def fold_tile(raw: Tensor, targets: Tensor, top: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor, Tensor]:
+    """A tile's gradient weights, their softmax sum, and the new running maximum. It may overwrite `raw`.
+
+    `targets` counts from the tile's first column; the target's own entry is left out.
+    """
+    logits = transform(raw)
+    slope = transform.slope(logits)
+    column = targets.clamp(0, raw.shape[1] - 1)
+    logits.scatter_(1, column, logits.gather(1, column).masked_fill_(column == targets, -torch.inf))
+    top = torch.maximum(top, logits.amax(1, keepdim=True))
+    weights = logits.sub_(top).exp_()
+    total = weights.sum(1, keepdim=True)
+    if transform != LogitTransform():
+        weights.mul_(slope)
+    return weights.to(raw.dtype), total, top
+
+
+class _LogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, given: Tensor, targets: Tensor, head: Frozen, transform: LogitTransform, train: bool
+    ) -> Tensor:
+        hidden, matrix = given.to(product_dtype(given)), head.matrix
+        top = hidden.new_full((len(hidden), 1), torch.finfo(torch.float32).min, dtype=torch.float32)
+        total = torch.zeros_like(top)
+        others = torch.zeros_like(hidden, dtype=torch.float32) if train else None
+        step = max(256, support(hidden.device).tile_elements // max(hidden.shape) // 256 * 256)
+        for start in range(0, matrix.rows, step):
+            stop = min(start + step, matrix.rows)
+            tile = matrix.tile(start, stop, hidden.dtype)
+            raw = F.linear(hidden, tile, None if head.bias is None else head.bias[start:stop].to(hidden.dtype))
+            weights, tile_total, new_top = fold_tile(raw, targets[:, None] - start, top, transform)
+            decay, top = (top - new_top).exp_(), new_top
+            total = torch.addcmul(tile_total, total, decay)
+            if others is not None:
+                others.mul_(decay).add_(weights @ tile)
+            del tile, raw, weights
+
+        own_rows = matrix.take(targets).float()
+        own = (own_rows * hidden).sum(1, keepdim=True)
+        own = transform(own if head.bias is None else own + head.bias[targets, None])
+        margin = own - top - total.log()
+        if others is not None:
+            slope = own_rows.mul_(transform.slope(own)).sub_(others.div_(total))
+            ctx.save_for_backward(slope.mul_(torch.sigmoid(-margin)))
+            ctx.dtype = given.dtype
+        return F.logsigmoid(margin).squeeze(1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return (ctx.saved_tensors[0] * grad[:, None]).to(ctx.dtype), None, None, None, None
+
+
+def token_logprobs(hidden: Tensor, targets: Tensor, head: Frozen, transform: LogitTransform) -> Tensor:
+    return _LogProbs.apply(hidden, targets, head, transform, hidden.requires_grad and torch.is_grad_enabled())

@@ -1,0 +1,97 @@
+"""Frozen matrices: the products that training needs, whatever form the weights are stored in."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loratune.kernels.support import support
+
+Parts = dict[str, tuple[tuple[int, ...], torch.dtype]]
+LowRank = tuple[Tensor, Tensor]  # (tokens x r, r x width): their product is added to a result
+
+
+@dataclass
+class Matrix:
+    """A rows x columns weight, multiplied a dequantized tile at a time. A format needs only `tile`."""
+
+    rows: int
+    columns: int
+
+    @staticmethod
+    def parts(rows: int, columns: int, dtype: torch.dtype) -> Parts:
+        """The shape and dtype of each tensor that the format stores."""
+        raise NotImplementedError
+
+    def store(self, start: int, weight: Tensor) -> None:
+        """Encode float rows into this matrix, from row `start`."""
+        raise NotImplementedError
+
+    def tile(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        """Rows as floats."""
+        raise NotImplementedError
+
+    def slice(self, start: int, stop: int) -> "Matrix":
+        """Rows as a matrix on the same memory."""
+        raise NotImplementedError
+
+    def take(self, indices: Tensor) -> Tensor:
+        """Any rows, for the formats that embeddings and heads have."""
+        raise NotImplementedError
+
+    def tile_ranges(self, device: torch.device) -> Iterator[tuple[int, int]]:
+        step = max(64, support(device).tile_elements // self.columns // 64 * 64)
+        return ((start, min(start + step, self.rows)) for start in range(0, self.rows, step))
+
+    def _product_ranges(self, operand: Tensor) -> Iterator[tuple[int, int]]:
+        return self.tile_ranges(operand.device)
+
+    def prepare(self, x: Tensor) -> Any:
+        """The input as `product` wants it. Matrices of one format can share it."""
+        return x
+
+    def product(self, x: Any, bias: Tensor | None, low_rank: LowRank | None) -> Tensor:
+        """x @ W.T + bias + low_rank."""
+        out = x.new_empty(len(x), self.rows)
+        for start, stop in self._product_ranges(x):
+            torch.mm(x, self.tile(start, stop, x.dtype).T, out=out[:, start:stop])
+        if low_rank:
+            out.addmm_(*low_rank)
+        return out if bias is None else out.add_(bias)
+
+    def accumulate(self, grad: Tensor, total: Tensor | None) -> Tensor:
+        """total + grad @ W, in place, in a form that `finish` takes."""
+        for start, stop in self._product_ranges(grad):
+            operands = grad[:, start:stop], self.tile(start, stop, grad.dtype)
+            total = torch.mm(*operands) if total is None else total.addmm_(*operands)
+        assert total is not None
+        return total
+
+    def finish(self, total: Tensor, dtype: torch.dtype) -> Tensor:
+        return total
+
+
+@dataclass
+class DenseMatrix(Matrix):
+    weight: Tensor
+
+    @staticmethod
+    def parts(rows: int, columns: int, dtype: torch.dtype) -> Parts:
+        return {"weight": ((rows, columns), dtype)}
+
+    def store(self, start: int, weight: Tensor) -> None:
+        self.weight[start : start + len(weight)].copy_(weight)
+
+    def tile(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        return self.weight[start:stop].to(dtype)
+
+    def slice(self, start: int, stop: int) -> Matrix:
+        return DenseMatrix(stop - start, self.columns, self.weight[start:stop])
+
+    def take(self, indices: Tensor) -> Tensor:
+        return self.weight[indices]
+
+    def _product_ranges(self, operand: Tensor) -> Iterator[tuple[int, int]]:
+        return iter([(0, self.rows)]) if operand.dtype == self.weight.dtype else self.tile_ranges(operand.device)

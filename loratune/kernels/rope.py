@@ -1,0 +1,40 @@
+"""Rotary position embedding, in the form that pairs channel i with channel i + half."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loratune.kernels.choice import op
+
+
+def rope_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat((-second, first), -1) * sin
+
+
+@op
+def turn(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    """Rotate forward (sign 1), or apply that map's transpose (sign -1)."""
+    half = x.shape[-1] // 2
+    first_sin, second_sin = sin.chunk(2, -1)[::sign]
+    out = x * cos
+    out[..., :half].addcmul_(x[..., half:], first_sin, value=-sign)
+    out[..., half:].addcmul_(x[..., :half], second_sin, value=sign)
+    return out.to(x.dtype)
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return turn(x, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return turn(grad, cos, sin, -1), None, None
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return _Rope.apply(x, cos, sin)
