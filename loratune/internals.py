@@ -53,3 +53,10 @@ def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
 
 def expert_gate(experts: Any) -> Any:
     return experts._apply_gate
+
+
+def independent_sizes() -> Any:
+    """A context in which torch.compile does not assume that sizes which happen to be equal will stay so."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(use_duck_shape=False)  # type: ignore[attr-defined]

@@ -3,14 +3,20 @@
 Tensors are tokens x heads x width. Keys and values may have fewer heads than queries.
 """
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from loratune.kernels.support import product_dtype
+from loratune.kernels.choice import kernel_op
+from loratune.kernels.support import product_dtype, support
+from loratune.terminal import log
 
 _QUERY_BLOCK = 512
 
@@ -47,7 +53,7 @@ def attention_reference(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], kin
 def _fused(q: Tensor, k: Tensor, v: Tensor, kind: Attention) -> Tensor:
     plain = len(q) == len(k) and len(k) <= (kind.window or len(k))
     mask = None if plain else _visible(len(q), len(k), kind.window, q.device)
-    if q.device.type != "cpu":  # CUDA's memory-efficient kernel does not take grouped heads
+    if support(q.device).cuda:  # CUDA's memory-efficient kernel does not take grouped heads
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
     grouped = q.shape[1] != k.shape[1]
@@ -69,10 +75,54 @@ def _one_example(q: Tensor, k: Tensor, v: Tensor, kind: Attention) -> list[Tenso
     return blocks
 
 
+def _by_example(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], kind: Attention) -> Tensor:
+    examples = zip(*(x.to(product_dtype(q)).split(lengths) for x in (q, k, v)), strict=True)
+    outputs = [block for own in examples for block in _one_example(*own, kind)]
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(q.dtype)
+
+
+@kernel_op
 def packed_attention(
     q: Tensor, k: Tensor, v: Tensor, lengths: list[int], boundaries: Tensor, kind: Attention
 ) -> Tensor:
     """`boundaries` is 0 followed by the running sum of `lengths`, as int32 on the tensors' device."""
-    examples = zip(*(x.to(product_dtype(q)).split(lengths) for x in (q, k, v)), strict=True)
-    outputs = [block for own in examples for block in _one_example(*own, kind)]
-    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(q.dtype)
+    return _by_example(q, k, v, lengths, kind)
+
+
+@cache
+def _varlen_fits(dtype: torch.dtype, width: int, value_width: int, plain_softmax: bool) -> bool:
+    """Cached, so that each reason is said once."""
+    if not plain_softmax:
+        lacks = "soft caps or sinks"
+    elif dtype not in (torch.bfloat16, torch.float16):
+        lacks = str(dtype)
+    elif width != value_width or width % 8 or (width > 192 and width != 256):
+        lacks = f"heads of width {width} with values of width {value_width}"
+    else:
+        return True
+    log.info(f"Attention runs an example at a time, which is slower: torch's varlen kernel does not take {lacks}.")
+    return False
+
+
+@cache
+def _takes_groups(function: Callable[..., Any]) -> bool:
+    return "enable_gqa" in inspect.signature(function).parameters  # torch 2.11 lacks it
+
+
+def varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, lengths: list[int], boundaries: Tensor, kind: Attention
+) -> Tensor:
+    """`packed_attention` in one launch of torch's flash kernel."""
+    from torch.nn.attention.varlen import varlen_attn  # slow to import
+
+    if not _varlen_fits(q.dtype, q.shape[2], v.shape[2], kind.softcap is None and kind.sinks is None):
+        return _by_example(q, k, v, lengths, kind)
+    longest = max(lengths)
+    behind = kind.window - 1 if kind.window and kind.window < longest else -1
+    options: dict[str, Any] = {"scale": kind.scale, "window_size": (behind, 0)}
+    if _takes_groups(varlen_attn):
+        options["enable_gqa"] = True
+    elif k.shape[1] != q.shape[1]:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    q, k, v = (x.contiguous() for x in (q, k, v))
+    return cast(Tensor, varlen_attn(q, k, v, boundaries, boundaries, longest, longest, **options))

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from loratune.internals import int8_mm
-from loratune.kernels.choice import op
+from loratune.kernels.choice import kernel_op, op
 from loratune.kernels.matrix import LowRank, Matrix, Parts
 from loratune.kernels.support import product_dtype, support
 
@@ -21,16 +21,20 @@ _HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(BLOCK)] 
 _hadamard_on: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
 
+def hadamard(like: Tensor) -> Tensor:
+    """H on a tensor's device and in its dtype, kept so that no step waits for the copy."""
+    if type(like) is not Tensor:  # a traced stand-in
+        return _HADAMARD.to(like.device, like.dtype)
+    if (like.device, like.dtype) not in _hadamard_on:
+        _hadamard_on[like.device, like.dtype] = _HADAMARD.to(like.device, like.dtype)
+    return _hadamard_on[like.device, like.dtype]
+
+
 def rotate(x: Tensor) -> Tensor:
     """x H, after padding the width to whole blocks. H is its own inverse."""
     if x.shape[1] % BLOCK:
         x = F.pad(x, (0, -x.shape[1] % BLOCK))
-    hadamard = _hadamard_on.get((x.device, x.dtype))
-    if hadamard is None:
-        hadamard = _HADAMARD.to(x.device, x.dtype)
-        if type(hadamard) is Tensor:  # not a traced stand-in
-            _hadamard_on[x.device, x.dtype] = hadamard
-    return (x.reshape(-1, BLOCK) @ hadamard).view(x.shape)
+    return (x.reshape(-1, BLOCK) @ hadamard(x)).view(x.shape)
 
 
 def _round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,7 +47,7 @@ def _integer_product(left: Tensor, right: Tensor) -> Tensor:
     """left @ right for int8 operands, as fp32."""
     tokens, (inner, width) = len(left), right.shape
     if support(left.device).int8 and inner % 8 == 0 and width % 8 == 0:
-        if left.device.type != "cpu":  # cuBLAS wants over 16 rows, and the inner dimension contiguous on both sides
+        if support(left.device).cuda:  # cuBLAS wants over 16 rows, and the inner dimension contiguous on both sides
             left = F.pad(left, (0, 0, 0, 32 - tokens)) if tokens <= 16 else left
             right = right.T.contiguous().T
         return int8_mm(left, right)[:tokens].float()
@@ -55,8 +59,13 @@ def _integer_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 @op
+def round_rotated(rotated: Tensor) -> tuple[Tensor, Tensor]:
+    return _round_rows(rotated)
+
+
+@kernel_op
 def quantize_rotated(x: Tensor) -> tuple[Tensor, Tensor]:
-    return _round_rows(rotate(x.float()))
+    return round_rotated(rotate(x.float()))
 
 
 @op
@@ -64,7 +73,7 @@ def quantize_scaled(grad: Tensor, column_scales: Tensor) -> tuple[Tensor, Tensor
     return _round_rows(grad * column_scales)
 
 
-@op
+@kernel_op
 def scaled_product(
     codes: Tensor,
     scales: Tensor,
@@ -80,7 +89,7 @@ def scaled_product(
     return out if bias is None else out.add_(bias)
 
 
-@op
+@kernel_op
 def scaled_transposed_product(codes: Tensor, scales: Tensor, weight: Tensor, total: Tensor | None) -> Tensor:
     """fp32, and still rotated. Adds to `total` in place."""
     out = _integer_product(codes, weight)

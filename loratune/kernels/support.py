@@ -18,6 +18,7 @@ class Support:
     int8: bool
     # The size of a weight tile or logits tile: small enough for a CPU's cache, large enough to fill a GPU.
     tile_elements: int
+    cuda: bool = False  # operands need the shapes and layouts of CUDA's libraries
 
     def product_dtype(self, dtype: torch.dtype) -> torch.dtype:
         native = {torch.bfloat16: self.bf16, torch.float16: self.fp16}.get(dtype, True)
@@ -25,7 +26,7 @@ class Support:
 
 
 def cuda_support(capability: tuple[int, int]) -> Support:
-    return Support(bf16=capability >= (8, 0), fp16=True, int8=capability >= (7, 5), tile_elements=2**26)
+    return Support(bf16=capability >= (8, 0), fp16=True, int8=capability >= (7, 5), tile_elements=2**26, cuda=True)
 
 
 @cache

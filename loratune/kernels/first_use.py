@@ -1,0 +1,177 @@
+"""The first-use check: a device kernel runs only where it has matched its reference and beaten the torch route."""
+
+import hashlib
+import importlib
+import importlib.metadata
+import json
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch
+from filelock import FileLock
+
+from loratune import files
+from loratune.kernels import attention, choice, int8, trials
+from loratune.kernels.agreement import disagreement, first_line
+from loratune.terminal import log
+
+INT8_OPS = ("quantize_rotated", "scaled_product", "quantize_scaled", "scaled_transposed_product")
+_CPU = torch.device("cpu")
+
+
+class Verdict(NamedTuple):
+    outcome: Literal["chosen", "slower", "wrong", "failed", "none"]  # "none": no kernel applies
+    text: str
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _capability(device: torch.device) -> tuple[int, int] | None:
+    """None for anything but an NVIDIA card that is present."""
+    present = device.type == "cuda" and torch.version.cuda and (device.index or 0) < torch.cuda.device_count()
+    return torch.cuda.get_device_capability(device) if present else None
+
+
+def _ruled_out(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """The verdict on an op for which there is no kernel to try."""
+    if choice.torch_only():
+        return "torch (LORATUNE_KERNELS=torch)"
+    if name in INT8_OPS and _interpreting():
+        return None
+    capability = _capability(device)
+    if capability is None:
+        return "torch"
+    if capability < (8, 0):
+        return "torch (the kernel needs an Ampere card or newer)"
+    return "torch (the kernel needs bf16 or fp16)" if dtype == torch.float32 else None
+
+
+def _kernel(name: str) -> Callable[..., Any]:
+    if name in INT8_OPS:
+        return getattr(importlib.import_module("loratune.kernels.int8_triton"), name)  # Triton may be absent
+    return attention.varlen_attention
+
+
+def _seconds(function: Callable[..., Any], args: trials.Arguments, device: torch.device) -> float:
+    rounds = []
+    for _ in range(4):  # the first warms up
+        torch.get_device_module(device).synchronize(device)
+        start = time.perf_counter()
+        for _ in range(5):
+            function(*args)
+        torch.get_device_module(device).synchronize(device)
+        rounds.append(time.perf_counter() - start)
+    return min(rounds)
+
+
+def _try(name: str, device: torch.device, dtype: torch.dtype) -> Verdict:
+    kernel, route = _kernel(name), getattr(int8 if name in INT8_OPS else attention, name).__wrapped__
+    label = "Triton" if name in INT8_OPS else "varlen"
+    if name not in INT8_OPS:
+        kernel, route = trials.with_gradients(kernel), trials.with_gradients(route)
+
+    def problem(args: trials.Arguments) -> str | None:
+        # The reference runs on the CPU in fp32, so that it shares no fault with the card.
+        return disagreement(kernel(*trials.copied(args, device)), route(*trials.copied(args, _CPU, widen=True)))
+
+    cases = getattr(trials.Inputs(device, dtype), name)
+    if wrong := next(filter(None, (problem(args) for shape in trials.AWKWARD for args in cases(*shape))), None):
+        return Verdict("wrong", f"torch (the {label} kernel is wrong: {wrong})")
+    if _interpreting():
+        return Verdict("chosen", f"{label}, interpreted")
+    args = cases(*trials.TIMED)[0]
+    if name in INT8_OPS and (wrong := disagreement(kernel(*args), route(*args))):  # races show only at size
+        return Verdict("wrong", f"torch (the {label} kernel is wrong: {wrong})")
+    speed = _seconds(route, args, device) / _seconds(kernel, args, device)
+    if speed < 1:
+        return Verdict("slower", f"torch (the {label} kernel has {speed:.2f}x its speed)")
+    return Verdict("chosen", f"{label}, {speed:.1f}x torch's speed")
+
+
+def _judge(name: str, device: torch.device, dtype: torch.dtype) -> Verdict:
+    try:
+        with choice.compiling(False), torch.inference_mode(False), torch.no_grad():
+            return _try(name, device, dtype)
+    except Exception as error:
+        return Verdict("failed", f"torch (the kernel's check failed: {first_line(error)})")
+
+
+def _cache_file(device: torch.device, dtype: torch.dtype) -> Path:
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    triton = [found.version for found in importlib.metadata.distributions(name="triton")]
+    key = hashlib.sha256(repr((card, dtype, torch.__version__, torch.version.cuda, triton, _interpreting())).encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        key.update(source.read_bytes())
+    return files.cache_dir("kernels") / f"{key.hexdigest()[:24]}.json"
+
+
+def _read(path: Path) -> dict[str, Verdict]:
+    try:
+        return {name: Verdict(*fields) for name, fields in json.loads(path.read_text()).items()}
+    except (OSError, ValueError, TypeError, AttributeError):  # absent or damaged: check again
+        return {}
+
+
+def _checked(names: list[str], device: torch.device, dtype: torch.dtype, again: bool) -> dict[str, Verdict]:
+    path = _cache_file(device, dtype)
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_suffix(".lock")))  # one rank checks, and the others read
+        except (OSError, NotImplementedError) as error:
+            log.debug(f"Checking kernels without a lock: {error}")
+        verdicts = _read(path)
+        # A failure is tried again, since its cause (no compiler, a full card) may have gone.
+        due = [name for name in names if again or name not in verdicts or verdicts[name].outcome == "failed"]
+        if due:
+            log.info(f"Checking {len(due)} kernel(s) on {device}. The verdicts are kept for later runs.")
+            verdicts |= {name: _judge(name, device, dtype) for name in due}
+            torch.cuda.empty_cache()
+            try:
+                files.write_text(path, json.dumps(verdicts, indent=1))
+            except OSError as error:
+                log.warning(f"The verdicts cannot be kept ({error}). Set LORATUNE_CACHE to a writable folder.")
+    return {name: verdicts[name] for name in names}
+
+
+def _names(quantization: str) -> tuple[str, ...]:
+    return ("packed_attention", *(INT8_OPS if quantization == "int8" else ()))
+
+
+def judge_kernels(
+    device: torch.device, dtype: torch.dtype, quantization: str, again: bool = False
+) -> dict[str, Verdict]:
+    """Each op's verdict, from the cache where it has one and `again` is false. Applies nothing."""
+    reasons = {name: _ruled_out(name, device, dtype) for name in _names(quantization)}
+    open_names = [name for name, reason in reasons.items() if reason is None]
+    checked = _checked(open_names, device, dtype, again) if open_names else {}
+    return {name: Verdict("none", reason) if reason else checked[name] for name, reason in reasons.items()}
+
+
+def check_kernels(device: torch.device, dtype: torch.dtype, quantization: str) -> dict[str, str]:
+    """Put in use on `device` the kernels that pass, and return a few words on each op."""
+    device = torch.empty(0, device=device).device  # as tensors report it: "cuda" gains its index
+    verdicts = judge_kernels(device, dtype, quantization)
+    for name, verdict in verdicts.items():
+        choice.kernels.pop((name, device), None)
+        if verdict.outcome == "chosen":
+            choice.kernels[name, device] = _kernel(name)
+        elif verdict.outcome in ("wrong", "failed"):
+            log.warning(f"On {device}, {name} falls back to {verdict.text}. Run `loratune doctor` for the remedy.")
+    return {name: verdict.text for name, verdict in verdicts.items()}
+
+
+def known_verdicts(device: torch.device, dtype: torch.dtype, quantization: str) -> dict[str, str]:
+    """What `check_kernels` would return, as far as the cache knows. Runs nothing, and the card need not exist."""
+    unknown = Verdict("none", "checked on first use")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        return dict.fromkeys(_names(quantization), unknown.text)
+    reasons = {name: _ruled_out(name, device, dtype) for name in _names(quantization)}
+    cached = {} if all(reasons.values()) else _read(_cache_file(device, dtype))
+    return {name: reason or cached.get(name, unknown).text for name, reason in reasons.items()}
