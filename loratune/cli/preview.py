@@ -1,0 +1,68 @@
+"""`loratune preview`: exactly what is trained, for people or as JSON lines."""
+
+import json
+import sys
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from loratune.data import Example, Examples, announce
+from loratune.data.store import IGNORE
+from loratune.terminal import printable
+
+_EXAMPLES = 3
+_SPAN = 1200  # characters shown of one run of trained or untrained tokens
+_BINS, _BAR = 8, 40
+
+
+def _marked(example: Example, tokenizer: Any, brackets: bool) -> Text:
+    trained = example.labels != IGNORE
+    trained[0] = False  # nothing comes before it to predict it from
+    text, ids = Text(), example.input_ids.tolist()
+    for is_trained, positions in groupby(range(len(ids)), key=trained.__getitem__):
+        span = [ids[position] for position in positions]
+        shown = (
+            f"{' '.join(map(str, span))} "
+            if tokenizer is None
+            else tokenizer.decode(span, clean_up_tokenization_spaces=False)
+        )
+        if len(shown) > _SPAN:
+            shown = f"{shown[: _SPAN // 2]} [... {len(shown) - _SPAN:,} characters ...] {shown[-_SPAN // 2 :]}"
+        shown = printable(shown)
+        text.append(f"[[{shown}]]" if is_trained and brackets else shown, "bold green" if is_trained else "dim")
+    return text
+
+
+def _histogram(lengths: np.ndarray) -> str:
+    low, high = int(lengths.min()), int(lengths.max())
+    width = -(-(high - low + 1) // _BINS)
+    counts = np.bincount((lengths - low) // width)
+    lines = [f"Lengths in tokens: shortest {low:,}, median {int(np.median(lengths)):,}, longest {high:,}"]
+    for index, count in enumerate(counts):
+        start, bar = low + index * width, "#" * -(-_BAR * count // counts.max())
+        lines.append(f"{start:>7,} to {min(start + width - 1, high):<7,} {bar:<{_BAR}} {count:,}")
+    return "\n".join(lines)
+
+
+def show_preview(
+    train: Examples, evaluation: Examples | None, tokenizer: Any, limit: int | None, as_json: bool
+) -> None:
+    """Examples go to standard output. The counts go where `train` prints them, to standard error."""
+    if as_json:
+        for index in range(len(train))[:limit]:
+            ids, labels = train[index]
+            print(json.dumps({"input_ids": ids.tolist(), "labels": labels.tolist()}))
+    else:
+        console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        brackets = console.no_color or console.color_system is None
+        console.print(f"Trained tokens are {'in [[double brackets]]' if brackets else 'green'}.\n")
+        for index in range(len(train))[: _EXAMPLES if limit is None else limit]:
+            sizes = f"{train.lengths[index]:,} tokens, {train.target_counts[index]:,} trained"
+            console.print(f"--- {printable(train.origin(index))}: {sizes}", style="bold")
+            console.print(_marked(train[index], tokenizer, brackets), end="\n\n")
+        console.print(_histogram(train.lengths), end="\n\n")
+    sys.stdout.flush()
+    announce(train, evaluation)
