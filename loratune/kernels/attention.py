@@ -47,7 +47,8 @@ def _explicit(q: Tensor, k: Tensor, v: Tensor, kind: Attention) -> Tensor:
 
 
 def attention_reference(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], kind: Attention) -> Tensor:
-    return torch.cat([_explicit(*own, kind) for own in zip(*(x.split(lengths) for x in (q, k, v)), strict=True)])
+    examples = zip(q.split(lengths), k.split(lengths), v.split(lengths), strict=True)
+    return torch.cat([_explicit(*own, kind) for own in examples])
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, kind: Attention) -> Tensor:
@@ -76,8 +77,8 @@ def _one_example(q: Tensor, k: Tensor, v: Tensor, kind: Attention) -> list[Tenso
 
 
 def _by_example(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], kind: Attention) -> Tensor:
-    examples = zip(*(x.to(product_dtype(q)).split(lengths) for x in (q, k, v)), strict=True)
-    outputs = [block for own in examples for block in _one_example(*own, kind)]
+    queries, keys, values = (x.to(product_dtype(q)).split(lengths) for x in (q, k, v))
+    outputs = [block for own in zip(queries, keys, values, strict=True) for block in _one_example(*own, kind)]
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(q.dtype)
 
 

@@ -3,8 +3,10 @@
 Token counts are never specialized on, so a new packed length compiles nothing. Row numbers are 64-bit.
 """
 
-from functools import cache
-from typing import Any, NamedTuple
+# Triton reads a kernel's annotations as its own types.
+# mypy: allow-untyped-defs
+
+from typing import Any
 
 import torch
 import triton
@@ -17,29 +19,16 @@ from loratune.kernels.matrix import LowRank
 _BLOCK = tl.constexpr(BLOCK)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
-
-class Tile(NamedTuple):
-    ROWS: int
-    COLUMNS: int
-    DEPTH: int
-    num_warps: int
-    num_stages: int
-
-
-def tile_for(capability: tuple[int, int]) -> Tile:
-    """A100 and H100 have the shared memory for a deep tile. Other cards have 99 KB."""
-    return Tile(128, 256, 128, 8, 3) if capability in ((8, 0), (9, 0)) else Tile(128, 128, 64, 4, 4)
-
-
-@cache
-def _tile(device: torch.device) -> Tile:
-    return tile_for(torch.cuda.get_device_capability(device) if device.type == "cuda" else (8, 0))
+# One tile serves every card: it takes 96 KB of the 99 KB of shared memory that an A40 or RTX 4090 has.
+_WIDE = {"ROWS": 128, "COLUMNS": 256, "DEPTH": 64, "num_warps": 8, "num_stages": 3}
+# For fp32 LoRA terms and for widths that 16 does not divide, which take more registers.
+_SMALL = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 32, "num_warps": 8, "num_stages": 3}
 
 
 def _launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     if programs:
         with torch.cuda.device_of(args[0]):  # Triton launches on the current device's current stream
-            kernel[(programs,)](*args, **constants)
+            kernel[(programs,)](*args, **constants, enable_fp_fusion=True)
 
 
 def _dense_rows(x: Tensor) -> Tensor:
@@ -87,23 +76,27 @@ def _quantize(x, factor, codes, scales, x_stride, width, padded, ROTATE: tl.cons
 def _integer_tile(
     left, right, right_stride, tokens, width, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr
 ):
-    """This program's tile of left @ right.T in fp32, with its row and column numbers."""
+    """This program's tile of left @ right.T in fp32, with its row numbers and first column."""
     # Programs sweep bands 8 tiles high, column by column, so that those running together share operands in L2.
     per_band = 8 * tl.cdiv(width, COLUMNS)
     band, place = tl.program_id(0) // per_band, tl.program_id(0) % per_band
     height = tl.minimum(tl.cdiv(tokens, ROWS) - band * 8, 8)
     rows = (band * 8 + place % height) * ROWS + tl.arange(0, ROWS)
-    columns = place // height * COLUMNS + tl.arange(0, COLUMNS)
+    first_column = place // height * COLUMNS
+    columns = first_column + tl.arange(0, COLUMNS)
     inner = tl.arange(0, DEPTH)
     # Past an edge the last row is read again, and its results are never stored.
     left += tl.minimum(rows, tokens - 1).to(tl.int64)[:, None] * depth + inner[None, :]
     right += tl.minimum(columns, width - 1).to(tl.int64)[None, :] * right_stride + inner[:, None]
     total = tl.zeros((ROWS, COLUMNS), tl.int32)
-    for start in range(0, depth, DEPTH):
-        ours = tl.load(left + start, mask=inner[None, :] < depth - start, other=0)
-        theirs = tl.load(right + start, mask=inner[:, None] < depth - start, other=0)
-        total = tl.dot(ours, theirs, total, out_dtype=tl.int32)
-    return total.to(tl.float32), rows, columns
+    for first in range(0, depth, 2 * DEPTH):
+        # Two products a turn. With one, Triton 3.9 prefetches int8 operands a byte to a register, and spills.
+        for half in tl.static_range(2):
+            start = first + half * DEPTH
+            ours = tl.load(left + start, mask=inner[None, :] < depth - start, other=0)
+            theirs = tl.load(right + start, mask=inner[:, None] < depth - start, other=0)
+            total = tl.dot(ours, theirs, total, out_dtype=tl.int32)
+    return total.to(tl.float32), rows, first_column
 
 
 @triton.jit(do_not_specialize=["tokens", "bias", "bias_width", "low", "low_stride", "up", "rank"])
@@ -112,7 +105,8 @@ def _forward(
     weight_stride, tokens, width, depth, bias_width, low_stride, rank,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    tile, rows, columns = _integer_tile(codes, weight, weight_stride, tokens, width, depth, ROWS, COLUMNS, DEPTH)
+    tile, rows, first_column = _integer_tile(codes, weight, weight_stride, tokens, width, depth, ROWS, COLUMNS, DEPTH)
+    columns = first_column + tl.arange(0, COLUMNS)
     tile *= tl.load(scales + rows, mask=rows < tokens, other=0.0)[:, None]
     tile *= tl.load(weight_scales + columns, mask=columns < width, other=0.0)[None, :]
     tile += tl.load(bias + columns, mask=columns < bias_width, other=0.0).to(tl.float32)[None, :]
@@ -126,18 +120,21 @@ def _forward(
     tl.store(out + long_rows * width + columns[None, :], tile.to(out.dtype.element_ty), mask=in_rows & in_columns)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "added_rows"])
 def _backward(
-    codes, scales, weight, out, out_stride, tokens, width, depth,
-    ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    codes, scales, weight, out, out_stride, tokens, width, depth, added_rows,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    tile, rows, columns = _integer_tile(codes, weight, depth, tokens, width, depth, ROWS, COLUMNS, DEPTH)
+    tile, rows, first_column = _integer_tile(codes, weight, depth, tokens, width, depth, ROWS, COLUMNS, DEPTH)
     tile *= tl.load(scales + rows, mask=rows < tokens, other=0.0)[:, None]
-    out += rows.to(tl.int64)[:, None] * out_stride + columns[None, :]
-    inside = (rows[:, None] < tokens) & (columns[None, :] < width)
-    if ADD:
-        tile += tl.load(out, mask=inside, other=0.0)
-    tl.store(out, tile, mask=inside)
+    out += rows.to(tl.int64)[:, None] * out_stride
+    # Half at a time: the registers cannot hold a whole tile and what it is added to.
+    halves = tl.split(tl.permute(tl.reshape(tile, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
+    for half in tl.static_range(2):
+        columns = first_column + half * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
+        inside = (rows[:, None] < tokens) & (columns < width)
+        before = tl.load(out + columns, mask=inside & (rows[:, None] < added_rows), other=0.0)
+        tl.store(out + columns, before + halves[half], mask=inside)
 
 
 @triton.jit
@@ -165,10 +162,10 @@ def quantize_scaled(grad: Tensor, column_scales: Tensor) -> tuple[Tensor, Tensor
     return _quantized(grad, column_scales, grad.shape[1], rotate=False)
 
 
-def _launch_product(kernel: Any, out: Tensor, *args: Any, **constants: Any) -> Tensor:
-    tile = _tile(out.device)
-    programs = triton.cdiv(out.shape[0], tile.ROWS) * triton.cdiv(out.shape[1], tile.COLUMNS)
-    _launch(kernel, programs, *args, **constants, **tile._asdict())
+def _launch_product(kernel: Any, out: Tensor, wide: bool, *args: Any) -> Tensor:
+    tile = _WIDE if wide else _SMALL
+    programs = triton.cdiv(out.shape[0], tile["ROWS"]) * triton.cdiv(out.shape[1], tile["COLUMNS"])
+    _launch(kernel, programs, *args, **tile)
     return out
 
 
@@ -188,7 +185,7 @@ def scaled_product(
     low, up = (_dense_rows(low_rank[0]), low_rank[1].T.contiguous()) if low_rank else (out, out)
     pointers = codes.contiguous(), scales, weight, weight_scales, out, bias, low, up
     sizes = weight.stride(0), tokens, width, depth, bias_width, low.stride(0), low.shape[1] if low_rank else 0
-    return _launch_product(_forward, out, *pointers, *sizes)
+    return _launch_product(_forward, out, width % 16 == 0 and dtype != torch.float32, *pointers, *sizes)
 
 
 def scaled_transposed_product(codes: Tensor, scales: Tensor, weight: Tensor, total: Tensor | None) -> Tensor:
@@ -199,4 +196,4 @@ def scaled_transposed_product(codes: Tensor, scales: Tensor, weight: Tensor, tot
     _launch(_transpose, programs, weight, turned, weight.stride(0), depth, width, SIDE=128, num_warps=8)
     out = scales.new_empty(tokens, width) if total is None else total
     arguments = codes.contiguous(), scales, turned, out, out.stride(0), tokens, width, depth
-    return _launch_product(_backward, out, *arguments, ADD=total is not None)
+    return _launch_product(_backward, out, depth % 16 == 0, *arguments, 0 if total is None else tokens)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from loratune.kernels.attention import Attention
+from loratune.kernels.int8 import BLOCK
 
 Arguments = tuple[Any, ...]
 # Tokens, outputs and inputs. Triton builds other code for widths that 16 does not divide, so both kinds are here.
@@ -44,12 +45,14 @@ class Inputs:
         return [(self.activations(rows, n), self.scales(n)) for rows, n in ((tokens, outputs), (2, 8 * outputs))]
 
     def scaled_product(self, tokens: int, outputs: int, inputs: int) -> list[Arguments]:
+        inputs += -inputs % BLOCK
         base = self.codes(tokens, inputs), self.scales(tokens), self.codes(outputs, inputs), self.scales(outputs)
         low_ranks = [(self.floats(tokens, 2 * r)[:, r:], self.floats(outputs, r).T) for r in (16, 21)]
         terms = (None, low_ranks[0]), (self.floats(outputs), low_ranks[1]), (None, None)
         return [(*base, bias, low_rank, self.dtype) for bias, low_rank in terms]
 
     def scaled_transposed_product(self, tokens: int, outputs: int, inputs: int) -> list[Arguments]:
+        inputs += -inputs % BLOCK
         base = self.codes(tokens, outputs), self.scales(tokens), self.codes(outputs, inputs)
         return [(*base, None), (*base, self.floats(tokens, inputs).float() * 100)]
 

@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from loratune.kernels import choice, compiled
+from loratune.kernels.support import Support, assuming
+
+# Tiles this small make every matrix here span several.
+MACHINES = {
+    "avx2": Support(bf16=False, fp16=False, int8=False, tile_elements=2**10),
+    "avx512": Support(bf16=True, fp16=False, int8=True, tile_elements=2**10),
+    "cuda routes": Support(bf16=True, fp16=True, int8=True, tile_elements=2**10, cuda=True),
+}
+
+
+@pytest.fixture(params=MACHINES)
+def machine(request, monkeypatch):
+    def exact_mm(left, right):
+        """Holds operands to the rules of torch._int_mm on CUDA, which the CPU's does not check."""
+        if MACHINES[request.param].cuda:
+            assert len(left) > 16 and left.is_contiguous() and right.T.is_contiguous()
+        assert left.dtype == right.dtype == torch.int8 and right.shape[0] % 8 == right.shape[1] % 8 == 0
+        return torch._int_mm(left, right)
+
+    monkeypatch.setattr("loratune.kernels.int8.int8_mm", exact_mm)
+    with assuming(MACHINES[request.param]):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_choices(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(choice, "kernels", {})
+    monkeypatch.setattr(compiled, "_variants", {})
+    monkeypatch.setattr(compiled, "_given_up", set())

@@ -1,0 +1,73 @@
+"""The Triton kernels in Triton's interpreter. It must be on before Triton is imported, so test_triton.py runs this."""
+
+import pytest
+import torch
+
+from loratune.kernels import choice, int8, int8_triton, trials
+from loratune.kernels.agreement import as_tuple, disagreement
+from loratune.kernels.first_use import INT8_OPS, check_kernels
+
+CPU = torch.device("cpu")
+
+
+def assert_matches(name, args):
+    expected = getattr(int8, name).__wrapped__(*trials.copied(args, CPU, widen=True))
+    actual = getattr(int8_triton, name)(*args)
+    assert disagreement(actual, expected) is None
+    return as_tuple(actual), as_tuple(expected)
+
+
+@pytest.mark.parametrize("name", INT8_OPS)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((0, 80, 64), torch.bfloat16),
+        ((1, 1, 1), torch.float16),
+        ((5, 75, 100), torch.float32),
+        ((9, 272, 320), torch.float16),
+        ((67, 129, 65), torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_kernel_matches_its_reference(name, shape, dtype):
+    for args in getattr(trials.Inputs(CPU, dtype), name)(*shape):
+        actual, expected = assert_matches(name, args)
+        if name.startswith("quantize"):
+            assert ((actual[0].int() - expected[0]).abs() <= 1).all() and not actual[0][1::50].any()
+
+
+@pytest.mark.parametrize("name", ["scaled_product", "scaled_transposed_product"])
+def test_products_cover_more_than_one_band_of_tiles(name):
+    assert_matches(name, getattr(trials.Inputs(CPU, torch.float16), name)(1030, 272, 272)[1])
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_an_overflow_reaches_the_output(bad):
+    x = torch.randn(3, 64).half()
+    x[1, 3] = bad
+    for codes, scales in int8_triton.quantize_rotated(x), int8_triton.quantize_scaled(x, torch.ones(64)):
+        out = int8_triton.scaled_transposed_product(codes, scales, torch.ones(64, 64, dtype=torch.int8), None)
+        assert out.isfinite().any(1).tolist() == [True, False, True]
+
+
+def spread(x, path):
+    """The same values, with the last row past element 2^31 of a sparse file."""
+    stride = 2**31 // (len(x) - 2) // 16 * 16
+    memory = torch.from_file(str(path), shared=True, size=stride * len(x), dtype=x.dtype)
+    path.unlink()
+    return memory.as_strided(x.shape, (stride, 1)).copy_(x)
+
+
+def test_offsets_past_2_to_the_31(tmp_path):
+    inputs, path = trials.Inputs(CPU, torch.float16), tmp_path / "sparse"
+    assert_matches("quantize_rotated", (spread(inputs.floats(6, 64), path),))
+    codes, scales, weight, weight_scales, _, (low, up), dtype = inputs.scaled_product(6, 16, 64)[0]
+    weight = spread(weight, path)
+    assert_matches("scaled_product", (codes, scales, weight, weight_scales, None, (spread(low, path), up), dtype))
+    assert_matches("scaled_transposed_product", (inputs.codes(6, 16), scales, weight, spread(torch.ones(6, 64), path)))
+
+
+def test_the_first_use_check_passes_them():
+    verdicts = check_kernels(CPU, torch.bfloat16, "int8")
+    assert all(verdicts[name] == "Triton, interpreted" for name in INT8_OPS)
+    assert choice.kernels == {(name, CPU): getattr(int8_triton, name) for name in INT8_OPS}

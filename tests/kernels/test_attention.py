@@ -1,0 +1,92 @@
+from itertools import accumulate
+
+import pytest
+import torch
+from torch.nn.attention import varlen
+
+from loratune.kernels import attention
+from loratune.kernels.attention import Attention, attention_reference, packed_attention, varlen_attention
+from tests.kernels.parity import assert_parity
+
+LENGTHS = [1, 21, 4, 9]
+BOUNDARIES = torch.tensor([0, *accumulate(LENGTHS)], dtype=torch.int32)
+KINDS = {
+    "causal": Attention(0.3),
+    "window": Attention(0.3, window=5),
+    "window of the longest": Attention(0.3, window=21),
+    "soft cap": Attention(0.3, window=11, softcap=1.5),
+    "sinks": Attention(0.3, sinks=torch.arange(4.0)),
+}
+
+
+def heads(dtype, width=8):
+    return [torch.randn(sum(LENGTHS), count, width).to(dtype) for count in (4, 2, 2)]
+
+
+def assert_attends(function, kind, inputs):
+    assert_parity(
+        lambda *qkv: function(*qkv, LENGTHS, BOUNDARIES, kind),
+        lambda *qkv: attention_reference(*qkv, LENGTHS, kind),
+        *inputs,
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_packed_attention(machine, monkeypatch, dtype, kind):
+    monkeypatch.setattr(attention, "_QUERY_BLOCK", 8)
+    assert_attends(packed_attention, KINDS[kind], heads(dtype))
+
+
+def test_a_token_sees_only_its_window_in_its_own_example():
+    q, k, v = heads(torch.float32)
+    v.requires_grad_()
+    out = packed_attention(q, k, v, LENGTHS, BOUNDARIES, KINDS["window"])
+    for token, visible in ((20, range(16, 21)), (23, range(22, 24))):
+        (grad,) = torch.autograd.grad(out[token].sum(), v, retain_graph=True)
+        assert grad.any((1, 2)).nonzero().flatten().tolist() == list(visible)
+
+
+def flash(q, k, v, starts, key_starts, longest, key_longest, *, scale=None, window_size=(-1, -1), enable_gqa=False):
+    """What torch documents for varlen_attn, as one dense mask."""
+    assert (enable_gqa or q.shape[1] == k.shape[1]) and longest == key_longest == starts.diff().max()
+    position = torch.arange(len(q))
+    example, behind = torch.bucketize(position, key_starts, right=True), position[:, None] - position
+    left, right = (len(q) if side < 0 else side for side in window_size)
+    mask = (example[:, None] == example) & (behind <= left) & (-behind <= right)
+    qkv = (x.transpose(0, 1).float() for x in (q, k, v))
+    out = torch.nn.functional.scaled_dot_product_attention(*qkv, mask, scale=scale, enable_gqa=True)
+    return out.transpose(0, 1).to(q.dtype)
+
+
+def flash_of_torch_2_11(*args, scale=None, window_size=(-1, -1)):
+    return flash(*args, scale=scale, window_size=window_size)
+
+
+@pytest.mark.parametrize("stand_in", [flash, flash_of_torch_2_11])
+@pytest.mark.parametrize("kind", ["causal", "window", "window of the longest"])
+def test_varlen_is_asked_for_the_right_mask(monkeypatch, stand_in, kind):
+    monkeypatch.setattr(varlen, "varlen_attn", stand_in)
+    monkeypatch.setattr(attention, "_by_example", None)
+    assert_attends(varlen_attention, KINDS[kind], heads(torch.bfloat16))
+
+
+def test_torch_accepts_our_varlen_call_both_ways():
+    qkv = [x.to("meta").requires_grad_() for x in heads(torch.bfloat16)]
+    out = varlen_attention(*qkv, LENGTHS, BOUNDARIES.to("meta"), KINDS["window"])
+    assert [grad.shape for grad in torch.autograd.grad(out.sum(), qkv)] == [x.shape for x in qkv]
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "width", "reason"),
+    [
+        ("soft cap", torch.bfloat16, 8, "soft caps"),
+        ("causal", torch.float32, 8, "float32"),
+        ("causal", torch.bfloat16, 12, "width 12"),
+    ],
+)
+def test_what_varlen_cannot_do_falls_back_and_says_so_once(said, kind, dtype, width, reason):
+    attention._varlen_fits.cache_clear()
+    for _ in range(2):
+        assert_attends(varlen_attention, KINDS[kind], heads(dtype, width))
+    assert len({record.created for record in said.records if reason in record.message}) == 1

@@ -1,0 +1,141 @@
+"""The check's logic, with the CPU posing as a card and stand-ins for its kernels."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from loratune.kernels import attention, choice, first_use, int8, trials
+from loratune.kernels.first_use import INT8_OPS, check_kernels, known_verdicts
+from loratune.kernels.lora import project
+from tests.kernels.parity import frozen, outputs_and_gradients
+
+CPU = torch.device("cpu")
+SETUP = CPU, torch.bfloat16, "int8"
+
+
+@pytest.fixture
+def kernels(monkeypatch, tmp_path):
+    """Stand-ins by op name. They start out right, and twice as fast as torch."""
+    routes = {name: getattr(int8, name).__wrapped__ for name in INT8_OPS}
+    routes["packed_attention"] = attention.packed_attention.__wrapped__
+    stand_ins = {name: lambda *args, route=route: route(*args) for name, route in routes.items()}
+    monkeypatch.setenv("LORATUNE_CACHE", str(tmp_path))
+    monkeypatch.setattr(trials, "AWKWARD", [(20, 75, 100)])
+    monkeypatch.setattr(trials, "TIMED", (32, 64, 64))
+    monkeypatch.setattr(first_use, "_capability", lambda device: (8, 0))
+    monkeypatch.setattr(first_use, "_kernel", stand_ins.get)
+    clock = iter([2.0, 1.0] * 100)  # torch's route is timed first
+    monkeypatch.setattr(first_use, "_seconds", lambda function, args, device: next(clock))
+    return stand_ins
+
+
+def step():
+    torch.manual_seed(0)
+    base, inputs = frozen(torch.randn(72, 64), "int8"), [torch.randn(shape) for shape in [(9, 64), (2, 64), (72, 2)]]
+    return outputs_and_gradients(lambda x, a, b: project(x, [base], [(a, b)])[0], inputs)
+
+
+def test_the_cpu_runs_no_check(monkeypatch, tmp_path):
+    monkeypatch.setenv("LORATUNE_CACHE", str(tmp_path))
+    assert check_kernels(*SETUP) == known_verdicts(*SETUP) == dict.fromkeys(["packed_attention", *INT8_OPS], "torch")
+    assert not choice.kernels and not list(tmp_path.iterdir())
+
+
+def test_an_imagined_card_has_no_verdict_yet():
+    assert known_verdicts(torch.device("cuda:99"), torch.bfloat16, "nf4") == {
+        "packed_attention": "checked on first use"
+    }
+
+
+def test_right_kernels_are_used_and_their_verdicts_kept(kernels, monkeypatch):
+    assert set(known_verdicts(*SETUP).values()) == {"checked on first use"}
+    random_state = torch.get_rng_state()
+    verdicts = check_kernels(*SETUP)
+    assert verdicts["scaled_product"] == "Triton, 2.0x torch's speed" and torch.equal(
+        random_state, torch.get_rng_state()
+    )
+    assert choice.kernels == {(name, CPU): kernel for name, kernel in kernels.items()}
+    monkeypatch.setattr(first_use, "_try", None)
+    assert check_kernels(*SETUP) == known_verdicts(*SETUP) == verdicts
+    monkeypatch.setattr(torch, "__version__", "9.9")
+    assert set(known_verdicts(*SETUP).values()) == {"checked on first use"}
+
+
+def wrong_gradient(q, k, v, *rest):
+    return attention.packed_attention.__wrapped__(q, k.detach() + (k - k.detach()) / 2, v, *rest)
+
+
+FAULTS = {
+    "quantize_rotated": lambda x: int8.round_rotated(torch.nn.functional.pad(x.float(), (0, -x.shape[1] % 64))),
+    "quantize_scaled": lambda grad, scales: int8.round_rotated(grad.float().clone()),
+    "scaled_product": lambda *args: int8.scaled_product.__wrapped__(*args[:5], None, args[6]),
+    "scaled_transposed_product": lambda *args: int8.scaled_transposed_product.__wrapped__(*args) * torch.nan,
+    "packed_attention": wrong_gradient,
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_wrong_kernel_is_dropped_and_the_run_stays_right(kernels, said, name):
+    expected = step()
+    kernels[name] = FAULTS[name]
+    for _ in ("checked", "cached"):
+        said.clear()
+        assert "is wrong" in check_kernels(*SETUP)[name] and f"{name} falls back" in said.text
+        assert {chosen for chosen, _ in choice.kernels} == set(kernels) - {name}
+        assert all(map(torch.equal, step(), expected))
+    if name in INT8_OPS:  # the fault is one that would have mattered
+        choice.kernels[name, CPU] = FAULTS[name]
+        assert not all(map(torch.equal, step(), expected))
+
+
+def test_a_slower_kernel_is_not_chosen(kernels, monkeypatch, said):
+    clock = iter([1.0, 2.0])
+    monkeypatch.setattr(first_use, "_seconds", lambda *args: next(clock))
+    assert "0.50x" in check_kernels(CPU, torch.bfloat16, "none")["packed_attention"]
+    assert not choice.kernels and "falls back" not in said.text
+
+
+def test_timing_measures_the_call():
+    assert first_use._seconds(time.sleep, (0.002,), CPU) >= 0.01
+
+
+def test_a_kernel_that_fails_is_tried_again_next_time(kernels, said):
+    working, kernels["scaled_product"] = kernels["scaled_product"], lambda *args: 1 / 0
+    assert "ZeroDivisionError" in check_kernels(*SETUP)["scaled_product"] and "ZeroDivisionError" in said.text
+    kernels["scaled_product"] = working
+    assert check_kernels(*SETUP)["scaled_product"].startswith("Triton")
+
+
+def test_ranks_share_one_check(kernels, monkeypatch):
+    judged = []
+    verdict = first_use.Verdict("chosen", "varlen")
+    monkeypatch.setattr(first_use, "_judge", lambda *args: (time.sleep(0.1), judged.append(args), verdict)[-1])
+    with ThreadPoolExecutor() as pool:
+        answers = list(pool.map(lambda rank: check_kernels(CPU, torch.bfloat16, "none"), range(3)))
+    assert len(judged) == 1 and answers == [{"packed_attention": "varlen"}] * 3
+
+
+def test_a_damaged_or_unwritable_cache_does_not_stop_the_run(kernels, monkeypatch, tmp_path, said):
+    verdicts = check_kernels(*SETUP)
+    (path,) = tmp_path.glob("kernels/*.json")
+    path.write_text("[1")
+    assert check_kernels(*SETUP) == verdicts
+    monkeypatch.setenv("LORATUNE_CACHE", str(path))  # a file, not a folder
+    assert check_kernels(*SETUP) == verdicts and "cannot be kept" in said.text
+
+
+def test_old_cards_and_the_switch_keep_to_torch(kernels, monkeypatch):
+    check_kernels(*SETUP)
+    monkeypatch.setattr(first_use, "_capability", lambda device: (7, 5))
+    assert all("Ampere" in verdict for verdict in check_kernels(CPU, torch.float16, "int8").values())
+    monkeypatch.setenv("LORATUNE_KERNELS", "torch")
+    assert all("LORATUNE_KERNELS" in verdict for verdict in check_kernels(*SETUP).values()) and not choice.kernels
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_no_kernel_is_wrong_on_this_card(dtype):
+    verdicts = first_use.judge_kernels(torch.device("cuda:0"), dtype, "int8", again=True)
+    assert not {name: verdict for name, verdict in verdicts.items() if verdict.outcome in ("wrong", "failed")}

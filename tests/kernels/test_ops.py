@@ -1,0 +1,124 @@
+"""Each op's torch route against its reference, on each kind of machine."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from loratune.kernels.agreement import relative_error
+from loratune.kernels.formats import Format
+from loratune.kernels.gate import ACTIVATIONS, gate_reference
+from loratune.kernels.int8 import rotate
+from loratune.kernels.logprobs import LogitTransform, logprobs_reference, token_logprobs
+from loratune.kernels.lora import project, project_reference
+from loratune.kernels.norm import rms_norm, rms_norm_reference
+from loratune.kernels.rope import rope, rope_reference
+from tests.kernels.parity import assert_parity, frozen
+
+dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+# Rounding normal values to int8 with a scale a row costs about 0.7% for each operand; the gate compounds two.
+INT8_TOLERANCE = 0.02
+
+
+@dtypes
+@pytest.mark.parametrize("offset", [0.0, 1.0])
+def test_rms_norm(dtype, offset):
+    weight, x = torch.randn(37).to(dtype), torch.randn(2, 5, 37).to(dtype)
+    assert_parity(lambda x: rms_norm(x, weight, 0.1, offset), lambda x: rms_norm_reference(x, weight, 0.1, offset), x)
+
+
+@dtypes
+def test_rope(dtype):
+    cos, sin = torch.randn(2, 7, 1, 10).to(dtype)  # halves that differ catch a wrong transpose
+    x = torch.randn(3, 7, 10).to(dtype).transpose(0, 1)
+    assert_parity(lambda x: rope(x, cos, sin), lambda x: rope_reference(x, cos.float(), sin.float()), x)
+
+
+@dtypes
+@pytest.mark.parametrize("quantization", ["none", "int8", "nf4"])
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 136, 128), (19, 75, 100)])
+def test_projections_that_share_an_input(machine, dtype, quantization, tokens, rows, columns):
+    biases = [torch.randn(rows).to(dtype), None, None]
+    bases = [frozen((torch.randn(rows, columns) / 8).to(dtype), quantization, bias) for bias in biases]
+    weights = [base.matrix.tile(0, rows, torch.float32) for base in bases]
+
+    def ours(x, a, b, c, d):
+        return torch.cat(project(x, bases, [(a, b), None, (c, d)], 0.5), -1)
+
+    def reference(x, a, b, c, d):
+        own = zip(weights, [biases[0].float(), None, None], [(a, b), None, (c, d)], strict=True)
+        return torch.cat([project_reference(x, *parts, 0.5) for parts in own], -1)
+
+    factors = [torch.randn(shape) / 4 for shape in [(5, columns), (rows, 5)] * 2]
+    x = torch.randn(1, tokens, columns).to(dtype)
+    assert_parity(ours, reference, x, *factors, tolerance=INT8_TOLERANCE if quantization == "int8" else None)
+
+
+@dtypes
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("adapted", [True, False])
+def test_gated_projection(machine, dtype, activation, adapted):
+    weight = torch.randn(70, 45).to(dtype)
+    factors = [torch.randn(3, 45), torch.randn(70, 3)] if adapted else []
+    assert_parity(
+        lambda x, up, *ab: project(x, [frozen(weight)], [ab or None], 2.0, (up, activation))[0],
+        lambda x, up, *ab: project_reference(gate_reference(x, up, activation), weight.float(), None, ab or None, 2.0),
+        *torch.randn(2, 9, 45).to(dtype),
+        *factors,
+    )
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8", "nf4"])
+def test_a_projection_of_no_tokens(machine, quantization):
+    x, a, b = (torch.randn(shape, requires_grad=True) for shape in [(0, 64), (2, 64), (72, 2)])
+    out = project(x, [frozen(torch.randn(72, 64), quantization)], [(a, b)])[0]
+    out.sum().backward()
+    assert out.shape == (0, 72) and x.grad.shape == x.shape and not a.grad.any() and not b.grad.any()
+
+
+@pytest.mark.parametrize(("quantization", "error"), [("none", 0), ("int8", 0.01), ("nf4", 0.11), ("fp4", 0.14)])
+def test_formats_give_back_their_weights_whole_or_sliced(quantization, error):
+    weight = torch.randn(131, 100)
+    matrix = frozen(weight, quantization).matrix
+    whole = matrix.tile(0, 131, torch.float32)
+    assert relative_error(whole, weight) <= error
+    torch.testing.assert_close(matrix.slice(3, 90).slice(2, 50).tile(7, 20, torch.float32), whole[12:25])
+
+
+def test_quantized_formats_are_small():
+    sizes = [Format(name, 1024, 1024, torch.bfloat16).nbytes / 2**20 for name in ("none", "int8", "nf4")]
+    assert sizes == pytest.approx([2, 1, 0.5625], rel=0.01)
+
+
+def test_rotation_is_its_own_inverse_and_tames_outliers(machine):
+    x, weight = torch.randn(40, 256), torch.randn(64, 256)
+    x[:, 7] *= 100
+    weight[:, 7] /= 100
+    torch.testing.assert_close(rotate(rotate(x)), x, atol=1e-4, rtol=1e-4)
+    scales = x.abs().amax(1, keepdim=True) / 127
+    unrotated = relative_error((x / scales).round() * scales @ weight.T, x @ weight.T)
+    assert relative_error(project(x, [frozen(weight, "int8")], [None])[0], x @ weight.T) < unrotated / 2
+
+
+@dtypes
+@pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.5), LogitTransform(2.0, 3.0)], ids=str)
+@pytest.mark.parametrize("biased", [True, False])
+def test_logprobs(machine, dtype, transform, biased):
+    weight, bias = (torch.randn(601, 24) / 4).to(dtype), torch.randn(601).to(dtype) if biased else None
+    targets = torch.tensor([0, 255, 256, 600, 77, 77, 512])  # on the edges of the tiles
+
+    def reference(hidden):
+        return logprobs_reference(
+            transform(F.linear(hidden, weight.float(), bias.float() if biased else None)), targets
+        )
+
+    head = frozen(weight, bias=bias)
+    assert_parity(lambda x: token_logprobs(x, targets, head, transform), reference, torch.randn(7, 24).to(dtype))
+
+
+def test_a_confident_token_keeps_its_small_gradient(machine):
+    weight, targets = F.normalize(torch.randn(300, 64)), torch.tensor([4, 299])
+    assert_parity(
+        lambda x: token_logprobs(x, targets, frozen(weight), LogitTransform()),
+        lambda x: -F.cross_entropy(x.double() @ weight.double().T, targets, reduction="none"),
+        weight[targets] * 25,
+    )

@@ -1,0 +1,40 @@
+"""The Triton kernels with no GPU: run in the interpreter, and compiled for each card. Each needs its own process."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
+SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227}  # the most that one program may have
+
+
+def python(*args, **env):
+    root = Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-m", *args], cwd=root, env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_kernels_in_the_interpreter(tmp_path):
+    arguments = "tests/kernels/interpreted.py", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}"
+    assert " passed" in python("pytest", *arguments, TRITON_INTERPRET="1")
+
+
+def test_kernels_compile_for_each_card():
+    cases = ("bfloat16", "float16", "float32", "bfloat16:odd")
+    targets = [f"{arch}:{case}" for arch in SHARED_KB for case in cases]
+    report = json.loads(python("tests.kernels.cross_compile", *targets, TRITON_INTERPRET="0"))
+    assert list(report) == targets
+    for target, kernels in report.items():
+        if not target.endswith("odd"):  # four token counts, with and without bias and LoRA, share these
+            names = sorted(kernel["name"] for kernel in kernels)
+            assert names == ["_backward", "_forward", "_quantize", "_quantize", "_transpose"], target
+        for kernel in kernels:
+            assert kernel["shared"] <= SHARED_KB[int(target[:2])] * 1024, (target, kernel)
+            assert kernel["spilled"] == 0, (target, kernel)
+            assert kernel["int8_mma"] == (kernel["name"] in ("_forward", "_backward")), (target, kernel)
