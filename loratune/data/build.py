@@ -2,7 +2,6 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import IO, Any
@@ -18,6 +17,12 @@ from loratune.data.shapes import Shape, bare, infer_shape
 from loratune.data.tokenizer import DEFAULT_TEMPLATE
 from loratune.errors import InputError
 from loratune.terminal import printable, progress
+
+_TRUNCATED = "truncated to max_length ({:,}), which loses the end. Raise `max_length` to keep it"
+_CUT_OFF = "dropped, with no reply within max_length ({:,}). Raise `max_length` to keep it"
+_NO_TARGET = "dropped, with nothing to train: no assistant reply, text or label"
+_WINDOWS = "Long text is cut into windows of max_length; every token is trained once"
+_SPLIT = "The template rewrites earlier turns, so a chat becomes several examples; each reply is trained once"
 
 
 @dataclass
@@ -47,6 +52,24 @@ def _sample(count: int, fraction: float, limits: list[int | None], seed: int) ->
     if fraction and count < 2:
         raise InputError("`eval_fraction` needs at least 2 examples to split. Add data, or remove the key.")
     return [np.sort(positions[:limit]) for positions, limit in zip((order[held:], order[:held]), limits, strict=False)]
+
+
+def _template_notes(encoder: Encoder, config: Config) -> dict[str, bool]:
+    template, tokenizer, notes = encoder.template, encoder.tokenizer, {}
+    end = template.ending.token
+    if template.source.endswith(DEFAULT_TEMPLATE):
+        turns = f"'### User:' and '### Assistant:' lines, each reply ending in {end}"
+        notes[f"The model has no chat template, so the default is used, and saved with the adapter: {turns}"] = False
+    if "strftime_now" in template.source:
+        notes["The chat template writes the date; these examples keep the date on which they were prepared"] = False
+    markers = [marker for marker in template.markers() if config.chat_template and marker not in config.new_tokens]
+    if missing := [marker for marker in markers if token_id(tokenizer, marker) is None]:
+        remedy = f"To make them tokens, add new_tokens: {[*config.new_tokens, *missing]}"
+        notes[f"The tokenizer lacks markers of the chat template, so they are trained as plain text. {remedy}"] = True
+    elif end in markers and end != tokenizer.eos_token:
+        remedy = f"add new_tokens: {[*config.new_tokens, end]}"
+        notes[f"Replies end in {end}, which a base model may never have learnt. If this is one, {remedy}"] = True
+    return notes
 
 
 class Builder:
@@ -95,55 +118,19 @@ class Builder:
         kept = sum(store.append(self.file, part.entries, *example, source, number) for example in encoded.examples)
         part.counts["rows"] += 1
         part.kinds.add(shape.kind)
+        if not kept or encoded.too_long:
+            part.counts["truncated" if kept else "dropped"] += 1
+            loss = _TRUNCATED if kept else _CUT_OFF if encoded.too_long else _NO_TARGET
+            warnings.append(loss.format(self.max_length))
         if not kept and encoded.too_long:
             part.cut_lengths.append(encoded.too_long)
-            warnings.append(
-                f"dropped, with no reply within max_length ({self.max_length:,}). Raise `max_length` to keep them"
-            )
-        elif not kept:
-            warnings.append("dropped, with nothing to train: no assistant reply, text or label")
-        elif encoded.too_long:
-            part.counts["truncated"] += 1
-            warnings.append(
-                f"truncated to max_length ({self.max_length:,}), which loses their end. Raise `max_length` to keep it"
-            )
-        if not kept:
-            part.counts["dropped"] += 1
-        elif kept > 1 and shape.kind == "text":
-            part.notes["Long text is cut into windows of max_length; every token is trained once"] = False
-        elif kept > 1:
-            part.notes[
-                "The template rewrites earlier turns, so a chat becomes several examples; each reply is trained once"
-            ] = False
+        if kept > 1:
+            part.notes[_WINDOWS if shape.kind == "text" else _SPLIT] = False
         for warning in dict.fromkeys(warnings):
             if warning in part.remarks:
                 part.remarks[warning][0] += 1
             elif len(part.remarks) < 100:
                 part.remarks[warning] = [1, part.sources[source].place(number)]
-
-    def _template_notes(self) -> Iterator[tuple[str, bool]]:
-        assert self.encoder is not None
-        template, tokenizer = self.encoder.template, self.encoder.tokenizer
-        if template.source.endswith(DEFAULT_TEMPLATE):
-            turns = f"'### User:' and '### Assistant:' lines, each reply ending in {template.ending.token}"
-            yield f"The model has no chat template, so the default is used and saved with the adapter: {turns}", False
-        if "strftime_now" in template.source:
-            yield "The chat template writes the date; these examples keep the date on which they were prepared", False
-        if not self.config.chat_template:
-            return
-        markers = [marker for marker in template.markers() if marker not in self.config.new_tokens]
-        if missing := [marker for marker in markers if token_id(tokenizer, marker) is None]:
-            line = f"new_tokens: {[*self.config.new_tokens, *missing]}"
-            yield (
-                f"The tokenizer lacks markers of the chat template, so they are trained as plain text. To make them tokens, add {line}",
-                True,
-            )
-        elif template.ending.token in markers and template.ending.token != tokenizer.eos_token:
-            line = f"new_tokens: {[*self.config.new_tokens, template.ending.token]}"
-            yield (
-                f"Replies end in {template.ending.token}. If this is a base model, it may never learn to write that unless you add {line}",
-                False,
-            )
 
     def _describe(self, part: Part, shapes: list[Shape | None]) -> None:
         described: dict[tuple[str, bool], list[str]] = {}
@@ -157,23 +144,24 @@ class Builder:
             f"{names[0]}{f' and {len(names) - 1:,} more' * (len(names) > 1)}: {text}": is_warning
             for (text, is_warning), names in described.items()
         } | part.notes
-        if part.kinds & {"messages", "pair"}:
-            part.notes |= dict(self._template_notes())
+        if self.encoder and part.kinds & {"messages", "pair"}:
+            part.notes |= _template_notes(self.encoder, self.config)
 
     def _check_enough(self, part: Part) -> None:
         names, rows, cut = ", ".join(source.name for source in part.sources[:3]), part.counts["rows"], part.cut_lengths
         if len(cut) * 2 > rows:
             raise InputError(
-                f"max_length ({self.max_length:,}) leaves nothing to train in {len(cut):,} of {plural(rows, 'row')} of {names}. "
-                f"Raise `max_length` to {max(cut):,} or more, or shorten the prompts."
+                f"max_length ({self.max_length:,}) leaves nothing to train in {len(cut):,} of {plural(rows, 'row')} "
+                f"of {names}. Raise `max_length` to {max(cut):,} or more, or shorten the prompts."
             )
         if not rows:
             raise InputError(f"The data set is empty: {names} has no rows. Add some, or name another.")
         if part.counts["dropped"] * 2 > rows:
             place = next(place for text, (_, place) in part.remarks.items() if text.startswith("dropped"))
             raise InputError(
-                f"There is nothing to train in {part.counts['dropped']:,} of {plural(rows, 'row')}, the first at {place}. Each needs "
-                "an assistant reply, text, or labels other than -100. Check the roles, `columns` and `max_length`."
+                f"There is nothing to train in {part.counts['dropped']:,} of {plural(rows, 'row')}, the first at "
+                f"{place}. Each needs an assistant reply, text, or labels other than -100. "
+                "Check the roles, `columns` and `max_length`."
             )
 
     def build(
@@ -186,7 +174,8 @@ class Builder:
         kinds = {shape.kind for shape in shapes if shape}
         if self.encoder is None and kinds - {"tokens"}:
             raise InputError(
-                f"{self.config.model} has no tokenizer files, so it cannot read text. Add them, or train on rows of `input_ids`."
+                f"{self.config.model} has no tokenizer files, so it cannot read text. "
+                "Add them, or train on rows of `input_ids`."
             )
         parts = [Part(sources) for _ in limits]
         by_window = bool(fraction) and kinds == {"text"}  # one long file is one row

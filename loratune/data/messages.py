@@ -77,9 +77,8 @@ def _content(value: Any, field: str) -> tuple[str, str]:
         elif kind in ("text", "input_text", "output_text"):
             text += as_text(part.get("text") if isinstance(part, dict) else part, f"{field}[{index}].text")
         else:
-            raise RowError(
-                f"`{field}[{index}]` is a part of type {brief(kind)}. loratune trains on text, not images or other media: remove it"
-            )
+            problem = f"`{field}[{index}]` is a part of type {brief(kind)}"
+            raise RowError(f"{problem}. loratune trains on text, not on images or other media: remove it")
     return text, reasoning
 
 

@@ -142,13 +142,13 @@ def announce(train: Examples, evaluation: Examples | None = None) -> None:
         if examples is None:
             continue
         counts, is_training = examples.counts, examples.path.name == "train"
-        shared = f", {counts['shared_with_eval']:,} shared with the evaluation set" * (
-            is_training and evaluation is not None
-        )
+        faults = [f"{counts[name]:,} {name}" for name in ("truncated", "dropped", "duplicated")]
+        if is_training and evaluation is not None:
+            faults.append(f"{counts['shared_with_eval']:,} shared with the evaluation set")
         log.info(
             f"{'Training' if is_training else 'Evaluation'} data: {plural(counts['read'], 'row')} read, "
-            f"{counts['truncated']:,} truncated, {counts['dropped']:,} dropped, {counts['duplicated']:,} duplicated{shared}; "
-            f"{plural(counts['examples'], 'example')} of {counts['tokens']:,} tokens, {counts['target_tokens']:,} trained"
+            f"{', '.join(faults)}; {plural(counts['examples'], 'example')} of {counts['tokens']:,} tokens, "
+            f"{counts['target_tokens']:,} trained"
         )
         for say, prefix, texts in ((log.info, "  ", examples.notes), (log.warning, "", examples.warnings)):
             for text in texts:

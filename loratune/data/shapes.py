@@ -116,7 +116,7 @@ def _refuse_other_training(row: Mapping[str, Any], where: str) -> None:
     names = {bare(key): key for key, value in row.items() if value is not None}
     if _PREFERENCE & set(names) or ({"prompt", "completion"} <= set(names) and isinstance(row.get("label"), bool)):
         raise InputError(
-            f"{where} holds preference pairs or ratings ({', '.join(row)}), and loratune does supervised training only. "
+            f"{where} holds preference pairs or ratings ({', '.join(row)}), and loratune is for supervised training. "
             "To train on the preferred replies, name their column, as in columns: {prompt: prompt, completion: chosen}."
         )
     if media := sorted(_MEDIA & set(names)):

@@ -57,9 +57,8 @@ def _read_columnar(path: Path) -> Rows:
 
 def _read_text(source: Source, path: Path, known: set[str]) -> Rows:
     form = _form(path)
-    with path.open("rb") as raw:
-        zipped = raw.peek(2).startswith(b"\x1f\x8b")
-        file = as_text(gzip.open(raw) if zipped else raw)  # type: ignore[arg-type]
+    with path.open("rb") as raw, gzip.open(raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw as content:
+        file = as_text(content)  # type: ignore[arg-type]
         if file.encoding == "cp1252":
             source.notes["not UTF-8, so read as Windows-1252"] = False
         if form in (".csv", ".tsv"):

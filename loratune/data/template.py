@@ -74,24 +74,27 @@ class Template:
         try:
             self.source: str = tokenizer.get_chat_template(tools=_TOOLS if with_tools else None)
             # apply_chat_template's own sandboxed template, without its copying of each message on each call.
-            self._compiled = _compile_jinja_template(self.source)
+            self._compiled = _compile_jinja_template(self.source).environment.from_string(self.source)
         except Exception as error:
             raise InputError(
                 f"The chat template is not valid: {error}. Mend it, or name another with `chat_template`."
             ) from None
-        self._variables = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": datetime.now().strftime}
+        variables = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": datetime.now().strftime}
+        self._compiled.globals = {**self._compiled.globals, **variables}
         self._eos: str = tokenizer.eos_token or ""
         self._marker = re.compile(f"{re.escape(self._eos)}|{MARKER.pattern}") if self._eos else MARKER
         self._checked: dict[int, list[str]] = {}
         self._parts = self._text_arguments = self._bare_calls = False
         self._learn_dialect()
         self.ending = self._learn_ending()
+        waiting = self._probe([_USER], prompt=True)
+        self._header = waiting[_shared(waiting, self._probe([_USER])) :]
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         if self._parts or self._text_arguments or self._bare_calls:
             messages = [self._in_dialect(message) for message in messages]
         try:
-            return self._compiled.render(self._variables, messages=messages, tools=tools, add_generation_prompt=prompt)
+            return self._compiled.render(messages=messages, tools=tools, add_generation_prompt=prompt)
         except Exception as error:  # a template is a program, and may raise anything
             raise RowError(f"the chat template refuses it ({str(error)[:300].rstrip('.')}). {_ANOTHER}") from None
 
@@ -117,7 +120,7 @@ class Template:
 
     def _learn_dialect(self) -> None:
         """Content as a string or as parts; arguments as an object or as JSON text; a call with or without content."""
-        for self._parts in (False, True):  # noqa: B020
+        for self._parts in (False, True):
             text = self._probe([_USER, _REPLY])
             if _USER["content"] in text and _REPLY["content"] in text and "'type': 'text'" not in text:
                 break
@@ -128,7 +131,7 @@ class Template:
             except RowError as error:
                 raise InputError(f"A user turn and a reply cannot be trained: {error}.") from None
             raise InputError("The chat template does not write the messages out. Name another with `chat_template`.")
-        for self._text_arguments, self._bare_calls in product((False, True), repeat=2):  # noqa: B020
+        for self._text_arguments, self._bare_calls in product((False, True), repeat=2):
             text = self._probe([_USER, _CALL], _TOOLS)
             if _mark("value") in text and str(_FUNCTION["arguments"]) not in text:
                 return
@@ -200,6 +203,8 @@ class Template:
             context = self.render([_REPLY], tools).partition(_REPLY["content"])[0]
         if whole.startswith(context):
             reply = whole[len(context) :]
+            if index and messages[index - 1]["role"] != "user":  # the prompt may go on with a turn that history reopens
+                reply = reply.removeprefix(self._header)
         elif index:
             reply = self._realign(messages[:index], turn, tools)
         else:
