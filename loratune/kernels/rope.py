@@ -18,6 +18,10 @@ def turn(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
     """Rotate forward (sign 1), or apply that map's transpose (sign -1)."""
     half = x.shape[-1] // 2
     first_sin, second_sin = sin.chunk(2, -1)[::sign]
+    if torch.compiler.is_compiling():  # compiled, the updates in place below are slower than plain torch
+        (first, second), (first_cos, second_cos) = x.chunk(2, -1), cos.chunk(2, -1)
+        halves = first * first_cos - sign * second * first_sin, second * second_cos + sign * first * second_sin
+        return torch.empty_like(x).copy_(torch.cat(halves, -1))
     out = x * cos
     out[..., :half].addcmul_(x[..., half:], first_sin, value=-sign)
     out[..., half:].addcmul_(x[..., :half], second_sin, value=sign)
