@@ -13,10 +13,10 @@ from loratune.data import store
 from loratune.data.encoder import Encoded, Encoder, encode_tokens, token_id
 from loratune.data.messages import as_text, to_chat
 from loratune.data.rows import RowError, Source, plural
-from loratune.data.shapes import Shape, bare, infer_shape
+from loratune.data.shapes import Shape, bare, infer_shape, refuse_other_training
 from loratune.data.tokenizer import DEFAULT_TEMPLATE
 from loratune.errors import InputError
-from loratune.terminal import printable, progress
+from loratune.terminal import progress
 
 _TRUNCATED = "truncated to max_length ({:,}), which loses the end. Raise `max_length` to keep it"
 _CUT_OFF = "dropped, with no reply within max_length ({:,}). Raise `max_length` to keep it"
@@ -197,6 +197,8 @@ class Builder:
                     if isinstance(row, RowError):
                         raise row
                     if shape := shapes[index]:  # None only if the opening rows are all broken
+                        if len(row) > 1 and not self.config.columns:  # a later row may hold what the first did not
+                            refuse_other_training(row, sources[index].place(number))
                         encoded, warnings = self._encode(shape, row, wanted=owner >= 0)
                         if owner >= 0:
                             self._add(parts[owner], shape, encoded, warnings, index, number)
@@ -207,7 +209,7 @@ class Builder:
                     advance(64)
         if broken:
             more = f" {broken - 1:,} more {'row is' if broken == 2 else 'rows are'} broken." if broken > 1 else ""
-            raise InputError(printable(first_fault + more))
+            raise InputError(first_fault + more)
 
         if by_window:
             self._check_enough(parts[0])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _UNTRAINED = array("i", [IGNORE])
-_LINE_START = re.compile(r"(?<=\S\n)(?=\w)|(?<=\S\n\n)(?=\w)")  # no token spans such a place
+_WORD_START = re.compile(r"(?<=[^\s>]\n)(?=\w)|(?<=\w)(?= \w)")  # no token spans such a place
 _TEXT_PIECE = 2**18  # characters; a tokenizer needs some hundred bytes for each
 
 
@@ -70,7 +70,7 @@ class Encoder:
         ]
         return re.compile(f"(?={'|'.join(markers)})" if markers else "(?!)")
 
-    def ids(self, text: str) -> Ids:
+    def _piece_ids(self, text: str) -> Ids:
         try:
             if self._backend is None:
                 return array("i", self.tokenizer.encode(text, add_special_tokens=False))
@@ -78,6 +78,15 @@ class Encoder:
         except (TypeError, UnicodeError):
             half = brief(re.findall("[\ud800-\udfff]", text)[:1])
             raise RowError(f"the text holds half of a character, {half}. Mend or remove it") from None
+
+    def ids(self, text: str) -> Ids:
+        ids, start = array("i"), 0
+        while start < len(text):
+            cut = _WORD_START.search(text, start + _TEXT_PIECE)
+            end = cut.start() if cut else len(text)
+            ids += self._continuation(text[start:end]) if start else self._piece_ids(text[:end])
+            start = end
+        return ids
 
     def _chat_ids(self, text: str) -> Ids:
         """`ids`, a turn at a time, so that system prompts and earlier turns are tokenized once."""
@@ -88,8 +97,8 @@ class Encoder:
 
     def _continuation(self, text: str) -> Ids:
         """Ids for text that follows other text, without the space that SentencePiece puts at a start."""
-        newline, ids = self._cached_ids("\n"), self.ids("\n" + text)
-        return ids[len(newline) :] if ids[: len(newline)] == newline else self.ids(text)
+        newline, ids = self._cached_ids("\n"), self._piece_ids("\n" + text)
+        return ids[len(newline) :] if ids[: len(newline)] == newline else self._piece_ids(text)
 
     def chat(self, chat: Chat) -> Encoded:
         """One example, or more where the template rewrites earlier turns, so that each has its own context."""
@@ -115,21 +124,11 @@ class Encoder:
                 )
         return Encoded(examples, too_long)
 
-    def _pieces(self, text: str) -> Iterator[Ids]:
-        start = 0
-        while start < len(text):
-            cut = _LINE_START.search(text, start + _TEXT_PIECE)
-            end = cut.start() if cut else len(text)
-            yield self._continuation(text[start:end]) if start else self.ids(text[:end])
-            start = end
-
     def text(self, text: str) -> Encoded:
         """Windows in which every token is a target once: each starts with the last token of the one before."""
         if not text.strip():
             return Encoded([])
-        ids, start, end = array("i"), self._start, self.tokenizer.eos_token_id
-        for piece in self._pieces(text):
-            ids += piece
+        ids, start, end = self.ids(text), self._start, self.tokenizer.eos_token_id
         if ids[: len(start)] != start:
             ids = start + ids
         if end is not None and ids[-1:] != array("i", [end]):
@@ -172,9 +171,9 @@ def encode_tokens(row: Mapping[str, Any], keys: Mapping[str, str], vocab_size: i
         if kept + mask.count(0) != len(mask) or mask[start : start + kept].count(1) != kept:
             raise RowError(f"`{keys['attention_mask']}` is not one run of 1s. Use 0 only for padding at either end")
         ids, labels = ids[start : start + kept], labels[start : start + kept]
-    for role, values in (("input_ids", set(ids)), ("labels", set(labels) - {IGNORE})):
-        if values and not 0 <= min(values) <= max(values) < vocab_size:
-            problem = f"`{keys[role]}` holds {min(values) if min(values) < 0 else max(values)}"
+    for role, used in (("input_ids", set(ids)), ("labels", set(labels) - {IGNORE})):
+        if used and not 0 <= min(used) <= max(used) < vocab_size:
+            problem = f"`{keys[role]}` holds {min(used) if min(used) < 0 else max(used)}"
             raise RowError(
                 f"{problem}, outside the model's vocabulary of {vocab_size:,}. Tokenize with this model's tokenizer"
             )

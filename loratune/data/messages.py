@@ -157,6 +157,8 @@ def to_chat(row: Mapping[str, Any], keys: Mapping[str, str]) -> Chat:
                     trained.append(len(messages))
                 else:
                     warnings.append(f"a reply in `{field}` is empty, and is not trained")
+            elif message["role"] == "user" and not message["content"]:
+                warnings.append(f"a user turn in `{field}` is empty")
             messages.append(message)
 
     if system := optional("system"):
@@ -167,7 +169,6 @@ def to_chat(row: Mapping[str, Any], keys: Mapping[str, str]) -> Chat:
         prompt, completion = row[keys["prompt"]], row[keys["completion"]]
         if not isinstance(prompt, list):
             text = "\n\n".join(filter(None, (as_text(prompt, keys["prompt"]), optional("input"))))
-            warnings += [] if text else [f"`{keys['prompt']}` is empty"]
             prompt = [{"role": "user", "content": text}]
         elif optional("input"):
             raise RowError(f"`{keys['input']}` cannot be joined to a list of messages. Move it into one of them")

@@ -18,7 +18,7 @@ from loratune.data.shapes import known_names
 from loratune.data.sources import find_sources
 from loratune.data.store import Examples
 from loratune.errors import InputError
-from loratune.terminal import log
+from loratune.terminal import log, printable
 
 
 def _digest(*values: Any) -> str:
@@ -114,6 +114,8 @@ def _prepared(
                 partial.mkdir()
                 build(partial)
             return {name: Examples(folder / name) for name in names}
+    except InputError as error:  # it may quote the data, and in Python it reaches the terminal as it is
+        raise InputError(printable(error)) from None
     except OSError as error:
         remedy = "Free some space, or set LORATUNE_CACHE to a folder that can be written"
         raise InputError(f"Cannot store the examples in {folder.parent}: {error.strerror}. {remedy}.") from error

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 from loratune.data.rows import RowError
@@ -37,6 +38,7 @@ _PREFERENCE = {"chosen", "rejected", "preferred_output", "non_preferred_output"}
 _MEDIA = {"image", "images", "image_url", "image_path", "pixel_values", "audio", "video", "videos"}
 
 
+@lru_cache(1024)
 def bare(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
@@ -112,8 +114,8 @@ def _given(columns: Mapping[str, str], keys: list[str], where: str) -> dict[str,
     return given
 
 
-def _refuse_other_training(row: Mapping[str, Any], where: str) -> None:
-    names = {bare(key): key for key, value in row.items() if value is not None}
+def refuse_other_training(row: Mapping[str, Any], where: str) -> None:
+    names = {bare(key): key for key, value in row.items() if value not in (None, "", [])}
     if _PREFERENCE & set(names) or ({"prompt", "completion"} <= set(names) and isinstance(row.get("label"), bool)):
         raise InputError(
             f"{where} holds preference pairs or ratings ({', '.join(row)}), and loratune is for supervised training. "
@@ -130,7 +132,7 @@ def infer_shape(row: Mapping[str, Any], columns: Mapping[str, str] | None, where
     keys = list(row)
     given = _given(columns or {}, keys, where)
     if not given:
-        _refuse_other_training(row, where)
+        refuse_other_training(row, where)
     kinds = [kind for kind, (required, optional) in _KINDS.items() if set(given) <= {*required, *optional}]
     if not kinds:
         raise InputError(

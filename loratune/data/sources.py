@@ -3,20 +3,17 @@
 import glob
 import gzip
 import hashlib
-import io
-import json
 import os
 import re
-import sys
-import tempfile
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from loratune.data.json_rows import read_json, read_lines
-from loratune.data.rows import TOO_DEEP, RowError, Rows, Source, plural
+from loratune.data.arrow_rows import dataset_rows, read_arrow
+from loratune.data.json_rows import read_json
+from loratune.data.objects import NO_OPTIONS, object_source
+from loratune.data.rows import Rows, Source, plural
 from loratune.data.tables import read_delimited, read_workbook
 from loratune.encoding import as_text
 from loratune.errors import InputError
@@ -32,29 +29,6 @@ def _form(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _arrow_rows(batches: Iterable[Any], schema: Any) -> Iterator[dict[str, Any]]:
-    """`datasets` stores a class label as its index, and the names beside it. The names are the text."""
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    labels = {key: dict(enumerate(value["names"])) for key, value in features.items() if "names" in value}
-    for batch in batches:
-        for start in range(0, len(batch), 256):
-            for row in batch.slice(start, 256).to_pylist():
-                yield row | {key: names.get(row[key]) for key, names in labels.items() if key in row}
-
-
-def _read_columnar(path: Path) -> Rows:
-    import pyarrow
-    import pyarrow.parquet
-
-    if _form(path) == ".parquet":
-        parquet = pyarrow.parquet.ParquetFile(path)
-        return enumerate(_arrow_rows(parquet.iter_batches(256), parquet.schema_arrow), 1)
-    file = pyarrow.memory_map(str(path))
-    is_stream = file.read_at(6, 0) != b"ARROW1"
-    table = (pyarrow.ipc.open_stream(file) if is_stream else pyarrow.ipc.open_file(file)).read_all()
-    return enumerate(_arrow_rows([table], table.schema), 1)
-
-
 def _read_text(source: Source, path: Path, known: set[str]) -> Rows:
     form = _form(path)
     with path.open("rb") as raw, gzip.open(raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw as content:
@@ -66,6 +40,8 @@ def _read_text(source: Source, path: Path, known: set[str]) -> Rows:
         elif form not in (".txt", ".md"):
             yield from read_json(file, named_lines=form != ".json")
         elif text := file.read():
+            if "\r\n" in text:
+                source.notes["line endings are mixed, so each CR is trained. Save it with one kind"] = True
             yield 1, {"text": text}
 
 
@@ -73,8 +49,10 @@ def _read_file(path: Path, known: set[str], source: Source) -> Rows:
     try:
         if _form(path) in _TEXT_FORMS:
             yield from _read_text(source, path, known)
+        elif _form(path) == ".xlsx":
+            yield from read_workbook(source, path, known)
         else:
-            yield from read_workbook(source, path, known) if _form(path) == ".xlsx" else _read_columnar(path)
+            yield from read_arrow(path, is_parquet=_form(path) == ".parquet")
     except (InputError, MemoryError):
         raise
     except UnicodeError as error:
@@ -125,10 +103,6 @@ def _split(name: str, splits: Mapping[str, Any], evaluation: bool) -> tuple[str,
     raise InputError(f"{name} has the splits {', '.join(map(str, splits))}. {remedy}.")
 
 
-def _dataset_rows(data: Any) -> Iterator[dict[str, Any]]:
-    return _arrow_rows(data.with_format("arrow").iter(256), data.features.arrow_schema)
-
-
 def _hub(spec: str, evaluation: bool) -> Source:
     import datasets
 
@@ -145,66 +119,8 @@ def _hub(spec: str, evaluation: bool) -> Source:
     if not split:
         split, data = _split(spec, data, evaluation)
     return Source(
-        f"{name}:{subset}:{split}", "row", data._fingerprint, lambda _: enumerate(_dataset_rows(data), 1), len(data)
+        f"{name}:{subset}:{split}", "row", data._fingerprint, lambda _: enumerate(dataset_rows(data), 1), len(data)
     )
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return dict(value)
-    if type(value).__module__ in ("datetime", "decimal") or type(value).__name__ == "Timestamp":
-        return str(value)
-    return None if type(value).__name__ in ("NAType", "NaTType") else {"type": type(value).__name__}
-
-
-def _object_rows(data: Any) -> Iterable[Any]:
-    datasets, pandas = sys.modules.get("datasets"), sys.modules.get("pandas")
-    if datasets and isinstance(data, datasets.Dataset) and data.format["type"] != "custom":
-        return _dataset_rows(data)
-    if pandas and isinstance(data, pandas.DataFrame):
-        if data.columns.has_duplicates:
-            raise InputError("The data frame has two columns of the same name. Rename one.")
-        return (dict(zip(map(str, data.columns), row, strict=True)) for row in data.itertuples(False, None))
-    if isinstance(data, Mapping):
-        if not all(hasattr(column, "__len__") and not isinstance(column, str) for column in data.values()):
-            raise InputError("A data set is not a mapping of options. Write its path, or owner/name:subset:split.")
-        if len({len(column) for column in data.values()}) > 1:
-            raise InputError("The data set's columns differ in length. Give each one a value for every row.")
-        return (dict(zip(data, row, strict=True)) for row in zip(*data.values(), strict=True))
-    if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not hasattr(data, "__iter__"):
-        return (data[index] for index in range(len(data)))  # a torch Dataset need not raise IndexError
-    if isinstance(data, Iterable):
-        return data
-    raise InputError(
-        f"Cannot read rows from a {type(data).__name__}. Pass a path, a Hub id, a data set or a list of dicts."
-    )
-
-
-def _object(data: Any) -> Source:
-    """Copied to a temporary file: an object may give its rows only once, or other rows each time."""
-    name = f"the {type(data).__name__}"
-    spool, digest, count = tempfile.TemporaryFile(), hashlib.sha256(), 0  # noqa: SIM115
-    for count, row in enumerate(_object_rows(data), 1):
-        try:
-            line = json.dumps(row, default=_plain, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
-        except (RecursionError, ValueError, TypeError) as error:
-            problem = RowError(f"{error}. Use strings as keys") if isinstance(error, TypeError) else TOO_DEEP
-            raise InputError(f"{name}, row {count}: {problem}.") from None
-        digest.update(line)
-        spool.write(line)
-
-    def read(_: Source) -> Rows:
-        spool.seek(0)
-        with open(os.dup(spool.fileno()), "rb") as copy:
-            copy.seek(0)
-            yield from read_lines(io.TextIOWrapper(copy, "utf-8"))
-
-    spool.flush()
-    source = Source(name, "row", digest.hexdigest(), read, count)
-    weakref.finalize(source, spool.close)
-    return source
 
 
 def _named(spec: str, known: set[str], evaluation: bool) -> list[Source]:
@@ -244,10 +160,10 @@ def find_sources(dataset: Any, known: set[str], evaluation: bool) -> list[Source
     if isinstance(dataset, list | tuple) and dataset:
         first = dataset[0]
         if isinstance(first, Mapping) and "path" in first and set(first) <= {"path", "name", "type", "split"}:
-            raise InputError("A data set is not a mapping of options. Write its path, or owner/name:subset:split.")
+            raise InputError(NO_OPTIONS)
         is_chat = isinstance(first, list) and first and isinstance(first[0], Mapping) and "role" in first[0]
         if is_chat:
-            return [_object([{"messages": chat} for chat in dataset])]
+            return [object_source([{"messages": chat} for chat in dataset])]
         if not isinstance(first, Mapping):
             return [source for item in dataset for source in find_sources(item, known, evaluation)]
-    return [_object(dataset)]
+    return [object_source(dataset)]

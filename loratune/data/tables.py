@@ -16,6 +16,7 @@ from loratune.errors import InputError
 
 Records = Iterator[tuple[int, list[str] | RowError]]
 _HEADER_WITHIN = 30  # records
+_BAD_QUOTES = 'a quote is left open, or text follows a closing one. Quote the whole cell, and write " in it as ""'
 
 
 def _filled(cells: list[str]) -> int:
@@ -66,9 +67,10 @@ def _rows(source: Source, records: Records, known: set[str]) -> Rows:
             yield number, row
 
 
-def _records(file: IO[str], delimiter: str) -> Records:
+def _records(file: IO[str], delimiter: str, spaced: bool = False) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    reader = csv.reader(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), delimiter=delimiter, strict=True)
+    lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), "")
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
         number = reader.line_num + 1
         try:
@@ -76,10 +78,7 @@ def _records(file: IO[str], delimiter: str) -> Records:
         except StopIteration:
             return
         except csv.Error as error:
-            quotes = (
-                'a quote is left open, or text follows a closing one. Quote the whole cell, and write " in it as ""'
-            )
-            yield number, RowError(TOO_LONG if "limit" in str(error) else quotes)
+            yield number, RowError(TOO_LONG if "limit" in str(error) else _BAD_QUOTES)
             if "limit" in str(error):
                 return
         else:
@@ -108,7 +107,13 @@ def read_delimited(source: Source, file: IO[str], known: set[str], usual: str) -
     file.seek(0)
     if unquoted:
         source.notes["quotes are read as text, since they do not enclose whole cells"] = True
-    return _rows(source, _unquoted_records(file) if unquoted else _records(file, delimiter), known)
+        return _rows(source, _unquoted_records(file), known)
+    # As typed by hand: "prompt, completion", and the same in the first row.
+    opening = [cells for _, cells in islice(_records(io.StringIO(sample, newline=""), delimiter), 2)]
+    spaced = all(isinstance(cells, list) and cells[1:] and cells[1].startswith(" ") for cells in opening)
+    if spaced:
+        source.notes["spaces after the delimiter are not read as text"] = False
+    return _rows(source, _records(file, delimiter, spaced), known)
 
 
 def _shown(cell: Any) -> str:

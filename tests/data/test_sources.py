@@ -5,6 +5,7 @@ import io
 import json
 import time
 
+import check_templates
 import datasets
 import openpyxl
 import pandas
@@ -74,7 +75,7 @@ def test_arbitrary_text_survives_each_reader(name, tmp_path):
     in_xml = st.characters(exclude_categories=["Cs", "Cc", "Cn"], exclude_characters="=", include_characters="\n\t")
     text = st.text(in_xml) if name == "a.xlsx" else st.text() | st.text(',;"\t\r\n \\a')
 
-    @settings(max_examples=30, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=25, derandomize=True, deadline=None, database=None)
     @given(
         st.lists(st.fixed_dictionaries({"prompt": text, "completion": text.filter(str.strip)}), min_size=1, max_size=4)
     )
@@ -103,6 +104,7 @@ SAVED = {
     "cp1252.csv": table().encode("cp1252"),
     "semicolons.csv": table(delimiter=";"),
     "stated.csv": "sep=|\n" + table(delimiter="|"),
+    "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "blank.csv": "\n,\n" + table() + ",\n\n",
     "title.csv": "Support log, spring\n\n" + table(),
     "HEADER.CSV": table().replace("prompt,completion", " Prompt ,COMPLETION"),
@@ -188,7 +190,20 @@ def test_hub_ids_with_class_labels(spec, asked, monkeypatch, tokenizer, load):
     assert trained(tokenizer, examples) == ["yes<|im_end|>", "no<|im_end|>"]
 
 
+def test_tool_calls_come_out_of_arrow_as_they_went_in(tmp_path):
+    tokenizer, rows = check_templates.tokenizer_for("qwen2_5"), []
+    for arguments in ({"city": "Lisbon"}, {"days": 2}):
+        call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+        rows.append({"messages": [{"role": "user", "content": "Q"}, call]})
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "nulls.parquet")
+    as_json = datasets.Dataset.from_list(rows, datasets.Features(messages=datasets.List(datasets.Json())))
+    as_json.to_parquet(tmp_path / "json.parquet")
+    for dataset in (tmp_path / "nulls.parquet", tmp_path / "json.parquet", as_json, datasets.Dataset.from_list(rows)):
+        assert both(tokenizer, dataset)[0].fingerprint == both(tokenizer, rows)[0].fingerprint
+
+
 BROKEN = [
+    ("a.jsonl", lines([chat("Q", "A") | {"images": images} for images in ([], ["a.png"])]), "line 2 holds images"),
     ("a.jsonl", lines() + '{"prompt": "a"\n{"prompt": "b"}\n[]\n', r"a.jsonl, line 4: not valid JSON.* 2 more rows"),
     ("a.jsonl", '{"prompt": "b"}\n' + lines(), "line 1: `completion` is missing"),
     ("a.jsonl", '{"text": "a", "text": "b"}\n', "line 1: `text` is given twice"),

@@ -4,7 +4,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from loratune.config import make_config
-from loratune.data import encode_prompt, load_tokenizer, new_token_ids, stop_strings, stop_token_ids
+from loratune.data import encode_prompt, encoder, load_tokenizer, new_token_ids, stop_strings, stop_token_ids
 from loratune.errors import InputError
 from tests.data.conftest import CHATML, both, byte_tokenizer, chat, texts, trained
 
@@ -47,7 +47,7 @@ def test_the_oracle_sees_one_wrong_label(position, label):
     assert check_templates.fault("smollm2", tokenizer, messages, None, examples)
 
 
-def test_a_real_tokenizer_gives_the_tokens_of_inference():
+def test_a_real_tokenizer_gives_the_tokens_of_inference(monkeypatch):
     tokenizer = load_for("HuggingFaceTB/SmolLM2-135M-Instruct")
     row = chat("assistant", "assistant", "Again?  ", "\n\n Yes 🙂")
     examples, _ = both(tokenizer, [row])
@@ -55,6 +55,9 @@ def test_a_real_tokenizer_gives_the_tokens_of_inference():
     context = tokenizer.apply_chat_template(row["messages"][:3], add_generation_prompt=True)["input_ids"]
     assert examples.last_reply(0)[0] == context == encode_prompt(tokenizer, row["messages"][:3])
     assert stop_token_ids(tokenizer) == [tokenizer.eos_token_id]
+    monkeypatch.setattr(encoder, "_TEXT_PIECE", 1)
+    text = "Long text,  cut in pieces.\nIt's the same\n\n  as whole: 12 345."
+    assert encoder.Encoder(tokenizer, 9).ids(text).tolist() == tokenizer.encode(text)
 
 
 @pytest.mark.parametrize("legacy", [False, True])
