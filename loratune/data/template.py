@@ -171,6 +171,13 @@ class Template:
             return self.ending
         return Ending(markers[-1][0], tail[markers[-1].end() :], added=False)
 
+    @cached_property
+    def _call_markers(self) -> list[str]:
+        """What a chat's first tool call is written with, and a plain reply is not."""
+        plain = self._probe([_USER, _REPLY], _TOOLS).rpartition(_USER["content"])[2]
+        call = self._probe([_USER, _CALL], _TOOLS).rpartition(_USER["content"])[2].partition(_mark("name"))[0]
+        return [marker for marker in MARKER.findall(call) if marker not in plain]
+
     def markers(self) -> list[str]:
         """The markers around the turns of a plain chat, and the end tokens."""
         chat = [_USER, _REPLY, _USER]
@@ -235,6 +242,9 @@ class Template:
             mark for _, mark in _marks(marked[index]) if mark in reply
         ):
             raise RowError(f"the chat template mixes message {index + 1} with other text. {_ANOTHER}")
+        for marker in self._call_markers if "tool_calls" in marked[index] else ():
+            if marker not in reply:
+                raise RowError(f"the chat template writes the call in message {index + 1} without {marker}. {_ANOTHER}")
         if any(tool["function"]["name"] not in context for tool in chat.tools or ()) and not start:
             lost.append("list of `tools`")
         return [_DROPS.format(what) for what in lost]

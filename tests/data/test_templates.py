@@ -112,6 +112,12 @@ def test_inline_reasoning_survives_a_template_that_strips_it():
     assert not examples.warnings
 
 
+def test_a_template_that_garbles_later_calls_is_refused():
+    row = {"messages": check_templates.CHATS["tools"][:4] * 2}
+    with pytest.raises(InputError, match="call in message 6 without <｜tool▁calls▁begin｜>"):
+        both(check_templates.tokenizer_for("deepseekv3"), [row])
+
+
 def test_losses_are_counted():
     tokenizer = byte_tokenizer(CHATML.replace("in messages", "in messages if m.role != 'system'"))
     rows = [chat("Q", "A<|im_end|>"), {"system": "S"} | chat("Q", "A"), {"system": "T"} | chat("R", "B")]
