@@ -1,11 +1,15 @@
 """The Triton kernels in Triton's interpreter. It must be on before Triton is imported, so test_triton.py runs this."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from loratune.kernels import choice, int8, int8_triton, trials
-from loratune.kernels.agreement import as_tuple, disagreement
+from loratune.kernels.agreement import as_tuple, disagreement, relative_error
 from loratune.kernels.first_use import INT8_OPS, check_kernels
+from loratune.kernels.lora import project, project_reference
+from tests.kernels.parity import frozen
 
 CPU = torch.device("cpu")
 
@@ -71,3 +75,43 @@ def test_the_first_use_check_passes_them():
     verdicts = check_kernels(CPU, torch.bfloat16, "int8")
     assert all(verdicts[name] == "Triton, interpreted" for name in INT8_OPS)
     assert choice.kernels == {(name, CPU): getattr(int8_triton, name) for name in INT8_OPS}
+
+
+def training_step(int8_weights):
+    """A small Llama's loss before and after one step on LoRA factors in every projection, and the step's gradient."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 100, "num_attention_heads": 2, "num_hidden_layers": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=50, initializer_range=0.1, **sizes)).requires_grad_(False)
+    model.model.embed_tokens.weight[:, 3] *= 20  # an outlier channel
+    factors = []
+    for linear in model.model.layers.modules():
+        if isinstance(linear, torch.nn.Linear):
+            shapes = (4, linear.in_features), (linear.out_features, 4)
+            pair = tuple((torch.randn(shape) / 20).requires_grad_() for shape in shapes)
+            factors += pair
+            if int8_weights:
+                base = frozen(linear.weight, "int8")
+                linear.forward = lambda x, base=base, pair=pair: project(x, [base], [pair])[0]
+            else:
+                linear.forward = partial(project_reference, weight=linear.weight, bias=None, factors=pair, scale=1.0)
+    ids = torch.randint(50, (1, 5))
+    loss = model(ids, labels=ids).loss
+    loss.backward()
+    torch.optim.SGD(factors, 0.05).step()
+    return loss.item(), model(ids, labels=ids).loss.item(), torch.cat([factor.grad.flatten() for factor in factors])
+
+
+def test_a_whole_training_step_runs_through_them():
+    exact, by_torch, used = training_step(False), training_step(True), set()
+
+    def through_triton(name, *args):
+        used.add(name)
+        return getattr(int8_triton, name)(*args)
+
+    choice.kernels.update({(name, CPU): partial(through_triton, name) for name in INT8_OPS})
+    before, after, gradient = training_step(True)
+    assert used == set(INT8_OPS) and after < before
+    assert (before, after) == pytest.approx(by_torch[:2], rel=1e-4) and relative_error(gradient, by_torch[2]) < 1e-3
+    assert torch.cosine_similarity(gradient, exact[2], 0) > 0.995
