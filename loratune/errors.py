@@ -15,3 +15,11 @@ class RunError(LoratuneError, RuntimeError):
 
 class OutOfMemory(RunError):
     """A step did not fit. The run can go on from its last checkpoint with a leaner plan."""
+
+
+class Stopped(RunError):
+    """A signal asked the run to stop, and it saved first."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number

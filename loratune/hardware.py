@@ -18,6 +18,11 @@ class Card:
     name: str
     free_bytes: int
     capability: tuple[int, int] = (8, 0)
+    kind: str = "cuda"
+
+    @property
+    def device(self) -> str:
+        return f"{self.kind}:{self.index}"
 
 
 @dataclass(frozen=True)

@@ -29,12 +29,6 @@ class Steps:
         epoch, index = divmod(step - 1, self.per_epoch)
         return self._epoch_order(epoch)[index * self._size : (index + 1) * self._size].tolist()
 
-    def most_tokens(self, lengths: np.ndarray) -> int:
-        """The tokens of the largest step, over the first few epochs."""
-        starts = np.arange(0, self._count, self._size)
-        epochs = range(min(8, math.ceil(self.total / self.per_epoch)))
-        return max(int(np.add.reduceat(lengths[self._epoch_order(e)].astype(np.int64), starts).max()) for e in epochs)
-
 
 def _balance(examples: Iterable[int], lengths: Sequence[int] | np.ndarray, count: int) -> list[list[int]]:
     """Longest first, each to the group with the fewest tokens."""

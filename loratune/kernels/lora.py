@@ -28,6 +28,12 @@ def project_reference(x: Tensor, weight: Tensor, bias: Tensor | None, factors: F
     return out if factors is None else out + scale * (x @ factors[0].T) @ factors[1].T
 
 
+def low_rank_product(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """x @ A.T @ B.T on its own, for the variants of LoRA that `project` does not cover."""
+    dtype = product_dtype(x)
+    return x.to(dtype) @ a.to(dtype).T @ b.to(dtype).T
+
+
 def _stacked(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
 

@@ -1,0 +1,170 @@
+"""Put fused ops into module instances that are shown to compute the same thing. No class is changed."""
+
+import inspect
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loratune.kernels.gate import ACTIVATIONS
+from loratune.kernels.lora import project
+from loratune.kernels.norm import rms_norm, rms_norm_reference
+from loratune.kernels.rope import rope, rope_reference
+from loratune.model.batch import recomputed, running, running_batch
+from loratune.model.modules import FrozenLinear
+
+_ROPE = "apply_rotary_pos_emb"
+
+
+def _probe(*shape: int) -> Tensor:
+    return 4 * torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def behaves_like(module: nn.Module, parameters: dict[str, Tensor], width: int, expected: Callable[..., Tensor]) -> bool:
+    x = _probe(2, 3, width)
+    try:
+        return torch.allclose(torch.func.functional_call(module, parameters, x), expected(x), rtol=1e-5, atol=1e-5)
+    except Exception:  # it takes other arguments, or returns something else
+        return False
+
+
+def _together(x: Tensor, linears: list[FrozenLinear]) -> list[Tensor]:
+    if len({linear.slot.format.quantization for linear in linears}) > 1 or not all(m.is_plain for m in linears):
+        return [FrozenLinear.forward(linear, x) for linear in linears]
+    return project(x, linears, [linear.factors for linear in linears], linears[0].lora.scale)
+
+
+class _SharedInput:
+    """q, k and v: the first call computes all three, and the others collect theirs if their input is the same."""
+
+    def __init__(self, linears: list[FrozenLinear]) -> None:
+        self._linears = linears
+        self._waiting: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def forward(self, index: int, x: Tensor) -> Tensor:
+        if index == 0:
+            self._waiting = {i: (x, out) for i, out in enumerate(_together(x, self._linears))}
+        source, out = self._waiting.pop(index, (None, x))
+        return out if source is x else FrozenLinear.forward(self._linears[index], x)
+
+
+@dataclass
+class GatedMLP:
+    """down(activation(gate(x)) * up(x))."""
+
+    gate: FrozenLinear
+    up: FrozenLinear
+    down: FrozenLinear
+    activation: str
+    targets_only: bool = False  # in the last layer, other rows reach no loss
+    slice_tokens: int | None = None
+
+    def _whole(self, x: Tensor) -> Tensor:
+        gate, up = _together(x, [self.gate, self.up])
+        if not self.down.is_plain:
+            return self.down(ACTIVATIONS[self.activation][0](gate) * up)
+        return project(gate, [self.down], [self.down.factors], self.down.lora.scale, (up, self.activation))[0]
+
+    def _sliced(self, x: Tensor) -> Tensor:
+        batch = running_batch()
+        if batch is None or not self.slice_tokens or x.shape[-2] <= self.slice_tokens:
+            return self._whole(x)
+        outputs = []
+        for index, rows in enumerate(x.split(self.slice_tokens, -2)):
+            with running(replace(batch, dropout_seed=batch.dropout_seed and (*batch.dropout_seed, index + 1))):
+                outputs.append(recomputed(self._whole, rows))
+        return torch.cat(outputs, -2)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        batch = running_batch()
+        if batch is None or not self.targets_only:
+            return self._sliced(x)
+        positions = batch.on(x.device).positions
+        out = self._sliced(x.index_select(-2, positions))
+        return out.new_zeros(*x.shape[:-1], out.shape[-1]).index_add(-2, positions, out)
+
+
+def _linears(module: nn.Module, *names: str) -> list[FrozenLinear] | None:
+    found = [child for name in names if isinstance(child := getattr(module, name, None), FrozenLinear)]
+    return found if len(found) == len(names) else None
+
+
+def _gated_mlp(module: Any) -> GatedMLP | None:
+    linears = _linears(module, "gate_proj", "up_proj", "down_proj")
+    if not linears or not isinstance(getattr(module, "act_fn", None), nn.Module):
+        return None
+    # A clamp or a multiplier would show in the names or numbers that forward uses, even if no test input met it.
+    code = type(module).forward.__code__
+    numbers = any(isinstance(constant, int | float) for constant in code.co_consts)
+    if set(code.co_names) != {"gate_proj", "up_proj", "down_proj", "act_fn"} or numbers or code.co_argcount != 2:
+        return None
+    kinds = (name for name, (function, _) in ACTIVATIONS.items() if behaves_like(module.act_fn, {}, 64, function))
+    return GatedMLP(linears[0], linears[1], linears[2], kind) if (kind := next(kinds, None)) else None
+
+
+def _fuse_norm(module: Any, known: dict[Any, float | None]) -> None:
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    shapes = {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
+    if eps is None or list(shapes) != ["weight"] or len(shapes["weight"]) != 1:
+        return
+    key = type(module), shapes["weight"], repr(module)
+    if key not in known:
+        weight = _probe(*shapes["weight"])
+        references = {offset: partial(rms_norm_reference, weight=weight, eps=eps, offset=offset) for offset in (0, 1)}
+        matching = [o for o, f in references.items() if behaves_like(module, {"weight": weight}, len(weight), f)]
+        known[key] = matching[0] if matching and len(inspect.signature(module.forward).parameters) == 1 else None
+    if (offset := known[key]) is not None:
+        module.forward = lambda x: rms_norm(x, module.weight, eps, offset)
+
+
+@cache
+def _forward_with_fused_rope(kind: Any) -> Callable[..., Any] | None:
+    """A copy of an attention class's forward that finds our RoPE under the name of its module's own."""
+    forward = inspect.unwrap(kind.forward)
+    original = forward.__globals__.get(_ROPE) if _ROPE in forward.__code__.co_names else None
+    q, k, cos, sin = _probe(1, 4, 3, 8), _probe(1, 2, 3, 8), _probe(1, 3, 8), _probe(1, 3, 9)[..., :8]
+    try:
+        assert original is not None
+        torch.testing.assert_close(original(q, k, cos, sin), tuple(rope_reference(x, cos, sin) for x in (q, k)))
+    except Exception:
+        return None
+
+    def fused(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or cos.shape[-1] != q.shape[-1] or cos.ndim != 3:
+            return original(q, k, cos, sin, *args, **kwargs)
+        return rope(q, cos[:, None], sin[:, None]), rope(k, cos[:, None], sin[:, None])
+
+    names = {**forward.__globals__, _ROPE: fused}
+    copy = types.FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
+    copy.__kwdefaults__ = forward.__kwdefaults__
+    return copy
+
+
+def _attend(module: nn.Module, fused: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    # The copy lacks forward's decorators, which generation may need.
+    return (fused if running_batch() else type(module).forward)(module, *args, **kwargs)
+
+
+def fuse(model: nn.Module, last_layer: nn.Module | None) -> list[GatedMLP]:
+    """`last_layer` is given if only its rows at target positions are read."""
+    mlps = []
+    known_norms: dict[Any, float | None] = {}
+    for module in model.modules():
+        if "RMSNorm" in type(module).__name__:
+            _fuse_norm(module, known_norms)
+        elif mlp := _gated_mlp(module):
+            mlp.targets_only = module is getattr(last_layer, "mlp", None)
+            module.forward = mlp
+            mlps.append(mlp)
+        elif linears := _linears(module, "q_proj", "k_proj", "v_proj"):
+            if len({linear.in_features for linear in linears}) == 1:
+                shared = _SharedInput(linears)
+                for index, linear in enumerate(linears):
+                    linear.forward = partial(shared.forward, index)  # type: ignore[method-assign]
+            if fused := _forward_with_fused_rope(type(module)):  # type: ignore[arg-type]
+                module.forward = partial(_attend, module, fused)
+    return mlps

@@ -1,0 +1,170 @@
+"""The model as the loop sees it: a batch in, its loss out."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loratune.internals import attention_implementation, set_attention_implementation
+from loratune.kernels.logprobs import LogitTransform, logprobs_reference, token_logprobs
+from loratune.kernels.support import support
+from loratune.model import packing, surgery
+from loratune.model.batch import Batch, recomputed, running, running_batch
+from loratune.model.blueprint import Blueprint, plain_skeleton, quiet_transformers
+from loratune.model.fusions import fuse
+from loratune.model.modules import FrozenLinear, Slot
+from loratune.model.units import Unit
+
+# (layer index, the layer's own forward, its arguments, its keyword arguments) -> its result
+AroundLayer = Callable[[int, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Reached(Exception):
+    """Leaves the model's forward early, with a value."""
+
+
+def logit_transform(text_config: Any) -> LogitTransform:
+    """From the names that transformers' configs use. The self-check finds any model that does otherwise."""
+    scale = (getattr(text_config, "logit_scale", None) or 1) / (getattr(text_config, "logits_scaling", None) or 1)
+    return LogitTransform(scale, getattr(text_config, "final_logit_softcapping", None))
+
+
+class Network(nn.Module):
+    """An empty skeleton until a placement loads it."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        self.blueprint, self.shortcuts = blueprint, blueprint.shortcuts
+        self.model = model = plain_skeleton(blueprint)
+        self.plain_names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
+        surgery.drop_other_modalities(model)
+        self.weight_names = [name for name, tensor in model.state_dict().items() if tensor.is_meta]
+        layers = surgery.decoder_layers(model)
+        self.lora, slots = surgery.replace_modules(model, blueprint)
+        surgery.add_adapters(model, blueprint)
+        self.has_experts = any(name.endswith(".experts") for name in self.plain_names)
+        self.layers = list(layers.values())
+        self._make_units(list(layers), slots)
+
+        self.recomputed_layers = 0  # the first ones: their activations would be held the longest
+        self.around_layer: AroundLayer = self.run_layer
+        for index, layer in enumerate(self.layers):
+            layer.forward = partial(self._enter_layer, index, layer.forward)
+        head = model.get_output_embeddings()
+        self._chunked = self.shortcuts.chunked_loss and isinstance(head, FrozenLinear)
+        if self._chunked:
+            head.register_forward_pre_hook(self._stop_at_head)
+        self._transform = logit_transform(blueprint.text_config)
+        self.mlps = fuse(model, self.layers[-1] if self.layers else None) if self.shortcuts.fused_ops else []
+        self._native_attention = attention_implementation(model.config)
+        if self.shortcuts.packing:
+            set_attention_implementation(model.config, packing.register())
+
+    def _make_units(self, layer_names: list[str], slots: dict[Slot, str]) -> None:
+        self.layer_units = [Unit(name) for name in layer_names]
+        self.rest = Unit("rest")
+        tables = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        table_slots = dict.fromkeys(slot for table in tables if (slot := getattr(table, "slot", None)))
+        self.table_units = [Unit(slots[slot], [slot]) for slot in table_slots]  # one, if the head is tied
+        owners: dict[nn.Module, set[Unit]] = {}
+        for layer, unit in zip(self.layers, self.layer_units, strict=True):
+            for module in layer.modules():
+                owners.setdefault(module, set()).add(unit)
+        unit_of = {}
+        for name, module in self.model.named_modules():
+            units = owners.get(module, set())
+            unit_of[name] = units.pop() if len(units) == 1 else self.rest
+            unit_of[name].modules[name] = module
+        for slot, name in slots.items():
+            if slot not in table_slots:
+                unit_of[name].slots.append(slot)
+
+    @property
+    def outer_units(self) -> list[Unit]:
+        return [self.rest, *self.table_units]
+
+    @property
+    def device(self) -> torch.device:
+        """Where the embedding and the head compute."""
+        return next(tensor for _, _, tensor in self.rest.small_tensors()).device
+
+    def adapters(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    def set_memory_limits(self, recomputed_layers: int, mlp_slice_tokens: int | None) -> None:
+        self.recomputed_layers = recomputed_layers
+        for mlp in self.mlps:
+            mlp.slice_tokens = mlp_slice_tokens
+
+    def _enter_layer(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self.around_layer(index, forward, args, kwargs)
+
+    def run_layer(self, index: int, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return recomputed(forward, *args, **kwargs) if index < self.recomputed_layers else forward(*args, **kwargs)
+
+    @contextmanager
+    def layers_through(self, around: AroundLayer) -> Iterator[None]:
+        before, self.around_layer = self.around_layer, around
+        try:
+            yield
+        finally:
+            self.around_layer = before
+
+    @staticmethod
+    def _stop_at_head(head: nn.Module, args: tuple[Tensor]) -> None:
+        if running_batch():
+            raise Reached(args[0])
+
+    def run_model(self, batch: Batch) -> Any:
+        """The head's input where the loss is chunked, else the logits; or whatever a layer's stand-in reached."""
+        tensors = batch.on(self.device)
+        positions = {"position_ids": tensors.position_ids} if self.shortcuts.packing else {}
+        try:
+            with running(batch):
+                return self.model(input_ids=tensors.input_ids, use_cache=False, **positions).logits
+        except Reached as reached:
+            return reached.args[0]
+
+    def logprobs(self, batch: Batch) -> Tensor:
+        """The log-probability of each target token."""
+        *_, positions, targets = batch.on(self.device)
+        rows = self.run_model(batch).squeeze(0).index_select(0, positions)
+        if not self._chunked:
+            return logprobs_reference(rows, targets)
+        head = self.model.get_output_embeddings()
+        if head.factors is None and head.trained_rows is None:
+            return token_logprobs(rows, targets, head, self._transform)
+
+        def chunk(rows: Tensor, targets: Tensor) -> Tensor:
+            return logprobs_reference(self._transform(head.forward(rows)), targets)
+
+        step = max(128, support(rows.device).tile_elements // head.out_features)
+        with running(batch):
+            return torch.cat(
+                [recomputed(chunk, *pair) for pair in zip(rows.split(step), targets.split(step), strict=True)]
+            )
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.logprobs(batch).sum() * -batch.weight
+
+    @torch.no_grad()
+    def generate(self, **options: Any) -> Tensor:
+        """transformers' generate, on the model's own attention and KV cache."""
+        training_attention = attention_implementation(self.model.config)
+        set_attention_implementation(self.model.config, self._native_attention)
+        try:
+            with quiet_transformers():
+                return self.model.generate(**options)
+        finally:
+            set_attention_implementation(self.model.config, training_attention)
+
+    @contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        self.lora.enabled = False
+        try:
+            yield
+        finally:
+            self.lora.enabled = True

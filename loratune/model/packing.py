@@ -1,0 +1,37 @@
+"""Attention over packed examples, as one of transformers' attention functions. It gets no mask, and builds none."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from loratune.kernels.attention import Attention, packed_attention
+from loratune.model.batch import running_batch
+
+NAME = "loratune_packed"
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    batch = running_batch()
+    if batch is None or attention_mask is not None or options.get("position_bias") is not None:
+        raise NotImplementedError("packed attention takes no mask or bias")
+    kind = Attention(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, s_aux)
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    return packed_attention(q, k, v, batch.lengths, batch.on(q.device).boundaries, kind)[None], None
+
+
+def register() -> str:
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(NAME, _attend)
+    return NAME

@@ -1,0 +1,61 @@
+"""A whole replica in each process. Each reads the frozen weights itself, and gradients are summed once a step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from loratune.model.batch import Batch
+from loratune.model.network import Network
+from loratune.model.weights import Weights
+from loratune.placement.group import Group
+from loratune.placement.protocol import Placement, backward, load_whole, total
+from loratune.plan import Plan
+
+
+class _ReachEveryAdapter(torch.autograd.Function):
+    """DDP waits for every parameter's gradient, also of one that this micro-batch did not use."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *adapters: Tensor) -> Tensor:
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+def _sum_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """DDP's own hook takes the mean, and the loss is divided by the whole step's tokens already."""
+    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+
+
+class DDP(Placement):
+    def __init__(self, plan: Plan, group: Group) -> None:
+        self._device, self._group = torch.device(plan.devices[group.local_rank]), group
+
+    def load(self, model: Network, weights: Weights) -> None:
+        load_whole(model, weights, self._device)
+        self._model, self._adapters = model, model.adapters()
+        # Nothing is broadcast: adapters are drawn from the seed, the same on every rank.
+        self._replica = DistributedDataParallel(
+            model,
+            init_sync=False,
+            broadcast_buffers=False,
+            gradient_as_bucket_view=True,
+            bucket_cap_mb=sum(parameter.nbytes for parameter in self._adapters) // 2**20 + 1,
+        )
+        self._replica.register_comm_hook(None, _sum_bucket)
+
+    def forward_backward(self, batches: Sequence[Batch]) -> Tensor:
+        with self._replica.no_sync():
+            losses = [backward(self._replica(batch)) for batch in batches[:-1]]
+        losses.append(backward(_ReachEveryAdapter.apply(self._replica(batches[-1]), *self._adapters)))
+        return self._group.sum(total(losses))
+
+    @torch.no_grad()
+    def forward(self, batches: Sequence[Batch]) -> Tensor:
+        return self._group.sum(total(self._model(batch) for batch in batches))

@@ -1,0 +1,78 @@
+"""Frozen weights sharded by decoder layer, on FSDP2. Adapters stay whole, and are summed once a step.
+
+FSDP sees each unit's matrices as one parameter: their bytes, viewed as bf16. So int8 and NF4 shard like anything
+else, and nothing is ever cast.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+
+from loratune.model.batch import Batch
+from loratune.model.network import Network
+from loratune.model.units import Unit
+from loratune.model.weights import Weights
+from loratune.placement.group import Group
+from loratune.placement.protocol import Placement, backward, each_with_progress, total
+from loratune.plan import Plan
+
+_SHARD_ALIGNMENT = 256
+
+
+def _bind(unit: Unit, holder: nn.Module, name: str, *_: Any) -> None:
+    # FSDP frees and refills the same storage, so these views are good again in backward.
+    unit.bind(getattr(holder, name).detach().view(torch.uint8))
+
+
+class FSDP(Placement):
+    def __init__(self, plan: Plan, group: Group) -> None:
+        self._device, self._group = torch.device(plan.devices[group.local_rank]), group
+
+    def _attach(self, unit: Unit, weights: Weights, holder: nn.Module, name: str) -> None:
+        weights.load_small(unit, self._device)
+        size = unit.nbytes + 1
+        raw = torch.zeros(size + -size % (_SHARD_ALIGNMENT * self._group.size), dtype=torch.uint8)
+        weights.read_unit(unit, raw, self._device)
+        holder.register_parameter(name, nn.Parameter(raw.view(torch.bfloat16), requires_grad=False))
+
+    def load(self, model: Network, weights: Weights) -> None:
+        mesh = init_device_mesh(self._device.type, (self._group.size,))
+
+        def shard(module: nn.Module, reshard: bool) -> None:
+            whole = {p for name, p in module.named_parameters() if not name.rpartition(".")[2].startswith("frozen_")}
+            fully_shard(module, mesh=mesh, ignored_params=whole, reshard_after_forward=reshard)
+
+        # Modules that several layers share belong to the rest, and must be real before any layer is sharded.
+        for index, unit in enumerate(model.outer_units):
+            self._attach(unit, weights, model, f"frozen_{index}")
+            model.model.register_forward_pre_hook(partial(_bind, unit, model, f"frozen_{index}"))
+        for layer, unit in zip(model.layers, each_with_progress(model.layer_units), strict=True):
+            self._attach(unit, weights, layer, "frozen_bytes")
+            shard(layer, reshard=True)
+            layer.register_forward_pre_hook(partial(_bind, unit, layer, "frozen_bytes"))
+        shard(model, reshard=False)
+        register_fsdp_forward_method(model, "generate")
+        self._model, self._gradients = model, torch.empty(0)
+
+    def _flat_gradients(self) -> Tensor:
+        if not len(self._gradients):
+            adapters = self._model.adapters()
+            self._gradients = torch.zeros(sum(p.numel() for p in adapters), device=self._device)
+            for parameter, part in zip(adapters, self._gradients.split([p.numel() for p in adapters]), strict=True):
+                parameter.grad = part.view_as(parameter)
+        return self._gradients
+
+    def forward_backward(self, batches: Sequence[Batch]) -> Tensor:
+        gradients = self._flat_gradients()
+        loss = total(backward(self._model(batch)) for batch in batches)
+        self._group.sum(gradients)
+        return self._group.sum(loss)
+
+    @torch.no_grad()
+    def forward(self, batches: Sequence[Batch]) -> Tensor:
+        return self._group.sum(total(self._model(batch) for batch in batches))

@@ -1,0 +1,5 @@
+"""Frozen layers on the device as far as they fit, then in pinned RAM, then on disk."""
+
+from loratune.placement.offload.placement import Offload
+
+__all__ = ["Offload"]

@@ -1,0 +1,47 @@
+"""Copies between host and device that overlap with computing. All of offload's CUDA-only code is here."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Lane:
+    """For a device whose work is done when its call returns."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def host_empty(self, *shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+        return torch.empty(shape, dtype=dtype)
+
+    def mark(self) -> Any:
+        """The point that computing has been queued up to."""
+        return None
+
+    def upload(self, source: Tensor, buffer: Tensor, after: Any) -> None:
+        """On the reader thread: copy once computing has passed `after`, and return when the copy is done."""
+        buffer.copy_(source)
+
+
+class CudaLane(Lane):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._stream = torch.cuda.Stream(device)
+
+    def host_empty(self, *shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+        return torch.empty(shape, dtype=dtype, pin_memory=True)
+
+    def mark(self) -> Any:
+        return torch.cuda.current_stream(self.device).record_event()
+
+    def upload(self, source: Tensor, buffer: Tensor, after: Any) -> None:
+        with torch.cuda.stream(self._stream):
+            self._stream.wait_event(after)
+            buffer.copy_(source, non_blocking=True)
+        # Only the reader thread waits. The staging memory is then free, and the layer is whole for any stream.
+        self._stream.record_event().synchronize()
+
+
+def lane_for(device: torch.device) -> Lane:
+    return CudaLane(device) if device.type == "cuda" else Lane(device)

@@ -1,0 +1,30 @@
+"""An embedding or a head that stays in the checkpoint: only the rows in use reach the device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from loratune.kernels.matrix import Matrix
+from loratune.model.batch import to_device
+from loratune.model.modules import Slot
+
+
+@dataclass
+class StreamedTable(Matrix):
+    slot: Slot
+    read: Callable[[int, int], Tensor]
+    device: torch.device
+
+    def _on_host(self, start: int, stop: int) -> Tensor:
+        stored = self.slot.stored_rows
+        rows = self.read(min(start, stored), min(stop, stored)).to(self.slot.format.dtype)
+        return rows if stop <= stored else torch.nn.functional.pad(rows, (0, 0, 0, stop - start - len(rows)))
+
+    def tile(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        return to_device(self._on_host(start, stop), self.device).to(dtype)
+
+    def take(self, indices: Tensor) -> Tensor:
+        distinct, where = indices.cpu().unique(return_inverse=True)
+        return to_device(torch.cat([self._on_host(row, row + 1) for row in distinct.tolist()])[where], self.device)

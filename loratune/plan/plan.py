@@ -1,0 +1,121 @@
+"""What the planner decides, and how it is shown."""
+
+from dataclasses import asdict, dataclass, field, replace
+from itertools import groupby
+from typing import Any
+
+from loratune.sizes import format_size
+
+FORMAT = 1
+MLP_SLICE_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Tiers:
+    """The offload placement's share of each memory."""
+
+    layer_homes: list[str]  # device, host or disk
+    tables_on_disk: bool  # the embedding and the head
+    input_bytes: dict[str, int]  # saved layer inputs, by tier
+    moved_bytes: int  # to and from the device, a step
+
+
+@dataclass(frozen=True)
+class Plan:
+    strategy: str
+    processes: int
+    devices: list[str]  # this node's, in rank order or in layer order
+    micro_batch_tokens: int
+    recomputed_layers: int
+    mlp_slice_tokens: int | None
+    memory: dict[str, int]  # tensors on the fullest device, by use
+    budget_bytes: int
+    reserve_bytes: int
+    host_bytes: int
+    disk_bytes: int = 0
+    device_map: dict[str, str] = field(default_factory=dict)  # in accelerate's format
+    tiers: Tiers | None = None
+    dtype: str = "fp32"
+    quantization: str = "none"
+    compiled: bool = False
+    reason: str = ""
+    rejected: dict[str, str] = field(default_factory=dict)
+    kernels: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(self.memory.values())
+
+    @property
+    def spare_bytes(self) -> int:
+        return self.budget_bytes - self.reserve_bytes - self.device_bytes
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether the placement runs in a process group."""
+        return self.strategy in ("ddp", "fsdp")
+
+    @property
+    def reads_disk_every_step(self) -> bool:
+        return self.tiers is not None and "disk" in self.tiers.layer_homes
+
+    def leaner(self, longest: int, layers: int) -> "Plan | None":
+        """The next plan to try when a step runs out of memory. `layers` is how many can be recomputed."""
+        if self.micro_batch_tokens > longest:
+            return replace(self, micro_batch_tokens=max(longest, self.micro_batch_tokens // 2))
+        if self.recomputed_layers < layers:
+            return replace(self, recomputed_layers=layers)
+        if self.mlp_slice_tokens is None and longest > MLP_SLICE_TOKENS:
+            return replace(self, mlp_slice_tokens=MLP_SLICE_TOKENS)
+        return None
+
+    def work_summary(self) -> str:
+        slices = f", MLPs in slices of {self.mlp_slice_tokens:,}" if self.mlp_slice_tokens else ""
+        return f"micro-batches of up to {self.micro_batch_tokens:,} tokens, {self.recomputed_layers} layers recomputed{slices}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self), "device_bytes": self.device_bytes}
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Plan":
+        own = {key: value for key, value in values.items() if key in cls.__dataclass_fields__}
+        return cls(**{**own, "tiers": own["tiers"] and Tiers(**own["tiers"])})
+
+    def rows(self) -> list[tuple[str, str]]:
+        """The plan as a two-column table."""
+        processes = "1 process" if self.processes == 1 else f"{self.processes} processes"
+        rows = [
+            ("Strategy", f"{self.strategy}: {processes} on {', '.join(dict.fromkeys(self.devices))}"),
+            ("Why", self.reason),
+            ("Precision", f"{self.dtype}, quantization {self.quantization}"),
+            ("Work", self.work_summary() + (", element-wise ops compiled" if self.compiled else "")),
+            ("Fullest device", f"{format_size(self.device_bytes)} of {format_size(self.budget_bytes)}"),
+            *((f"  {use}", format_size(size)) for use, size in self.memory.items()),
+            ("  reserve", f"{format_size(self.reserve_bytes)} more, for the runtime and fragmentation"),
+            ("Host memory", format_size(self.host_bytes)),
+            ("Disk", format_size(self.disk_bytes)),
+        ]
+        for device, group in groupby(self.device_map, self.device_map.get):
+            names = list(group)
+            rows.append((f"On {device}", names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"))
+        if tiers := self.tiers:
+            counts = (f"{tiers.layer_homes.count(tier)} on the {tier}" for tier in ("device", "host", "disk"))
+            inputs = (f"{format_size(size)} on the {tier}" for tier, size in tiers.input_bytes.items())
+            rows += [
+                ("Layers", ", ".join(counts) + ("; embedding and head on the disk" if tiers.tables_on_disk else "")),
+                ("Layer inputs", ", ".join(inputs)),
+                ("Moved a step", format_size(tiers.moved_bytes)),
+            ]
+        rows += [(f"Not {strategy}", why) for strategy, why in self.rejected.items()]
+        for verdict in dict.fromkeys(self.kernels.values()):
+            rows.append(
+                ("Kernels", f"{', '.join(op for op, own in self.kernels.items() if own == verdict)}: {verdict}")
+            )
+        return rows + [("Note", note) for note in self.notes] + [("Warning", warning) for warning in self.warnings]
+
+    def __repr__(self) -> str:
+        rows = self.rows()
+        width = max(len(name) for name, _ in rows)
+        return "\n".join(f"{name:<{width}}  {text}" for name, text in rows)

@@ -1,0 +1,183 @@
+"""Activation memory, found by running one layer of each kind on tensors that have shapes and no data."""
+
+import logging
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from loratune.data.store import Example
+from loratune.internals import dispatch_mode_class, fake_tensor_mode
+from loratune.kernels.support import Support, assuming
+from loratune.model.batch import Batch, BatchTensors, pack
+from loratune.model.blueprint import DTYPES, Blueprint
+from loratune.model.network import Network
+from loratune.model.replay import as_layer_result, hidden_of
+from loratune.plan.inputs import DataShape
+
+
+class LiveBytes(dispatch_mode_class()):  # type: ignore[misc]
+    """Sums the storages that ops create, for as long as each lives."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+        self._known: set[int] = set()
+
+    def _forget(self, key: int, size: int) -> None:
+        self._known.discard(key)
+        self.live -= size
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            inputs = {id(x.untyped_storage()) for x in (*args, *(kwargs or {}).values()) if isinstance(x, Tensor)}
+            for tensor in result if isinstance(result, tuple | list) else [result]:
+                if isinstance(tensor, Tensor) and (key := id(storage := tensor.untyped_storage())) not in inputs:
+                    if key not in self._known:
+                        self._known.add(key)
+                        self.live += storage.nbytes()
+                        weakref.finalize(storage, self._forget, key, storage.nbytes())
+            self.peak = max(self.peak, self.live)
+        return result
+
+    def take_peak(self) -> int:
+        peak, self.peak = self.peak, self.live
+        return peak
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Bytes for one micro-batch."""
+
+    entry: int  # alive before the first layer: its input, and position tables
+    hidden: int  # one layer's input
+    kept: list[int]  # what each layer leaves for backward, its output included
+    work: list[int]  # the most that each layer needs at once, in forward or backward
+    tail: int  # the most that the final norm and the loss need
+    tail_kept: int
+    traced: bool = True
+
+    def held(self, layer: int, recomputed: int) -> int:
+        return self.hidden if layer < recomputed else self.kept[layer]
+
+    def peak(self, recomputed: int) -> int:
+        live, peak = self.entry, 0
+        for layer, work in enumerate(self.work):
+            peak = max(peak, live + work + (self.hidden if layer < recomputed else 0))
+            live += self.held(layer, recomputed)
+        return max(peak, live + self.tail)
+
+
+def _worst_batch(tokens: int, data: DataShape, dropout: bool) -> Batch:
+    examples = []
+    for start in range(0, tokens, data.longest):
+        labels = np.zeros(min(data.longest, tokens - start), dtype=np.int64)
+        labels[: len(labels) - math.ceil(len(labels) * data.target_share)] = -100
+        examples.append(Example(np.zeros_like(labels), labels))
+    return pack(examples, dropout_seed=(0,) if dropout else None)
+
+
+@contextmanager
+def _quiet_fake_errors() -> Iterator[None]:
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+class Tracer:
+    def __init__(self, blueprint: Blueprint, support: Support, data: DataShape) -> None:
+        self._support, self._data = support, data
+        self.network = Network(blueprint)
+        self._mode = fake_tensor_mode()
+        self._results: dict[tuple[int, int | None], Activations] = {}
+        kinds = getattr(blueprint.text_config, "layer_types", None) or ()
+        first_of_kind: dict[Any, int] = {}
+        self._stand_ins = []  # for each layer, the layer that is traced in its place
+        for index, unit in enumerate(self.network.layer_units):
+            ends = index == 0, index == len(self.network.layers) - 1
+            shapes = tuple(tuple(tensor.shape) for _, _, tensor in unit.small_tensors())
+            kind = ends, tuple(slot.format for slot in unit.slots), shapes, tuple(kinds[index : index + 1])
+            self._stand_ins.append(first_of_kind.setdefault(kind, index) if blueprint.shortcuts.replay else index)
+
+    @cached_property
+    def _loaded(self) -> Network:
+        network = self.network
+        for unit in (*network.outer_units, *(network.layer_units[index] for index in set(self._stand_ins))):
+            unit.materialize(lambda _, __, empty: torch.empty(empty.shape, dtype=empty.dtype), torch.device("cpu"))
+            unit.bind(torch.empty(unit.nbytes, dtype=torch.uint8))
+        for parameter in network.adapters():
+            parameter.grad = None if parameter.is_meta else torch.empty_like(parameter)
+        return network
+
+    def _trace(self, batch: Batch, slice_tokens: int | None) -> Activations:
+        network, counter = self._loaded, LiveBytes()
+        network.set_memory_limits(0, slice_tokens)
+        before: dict[int, int] = {}
+        after: dict[int, int] = {}
+        peaks: dict[int | None, int] = {}
+        phase: list[int | None] = [None]  # the layer that is running, or None outside the layers
+        hidden_bytes = []
+
+        def enter(layer: int | None) -> None:
+            peaks[phase[0]] = max(peaks.get(phase[0], 0), counter.take_peak())
+            phase[0] = layer
+
+        def around(index: int, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if self._stand_ins[index] != index:
+                return as_layer_result(network, hidden_of(args, kwargs))
+            enter(index)
+            before[index] = counter.live
+            result = forward(*args, **kwargs)
+            after[index] = counter.live
+            enter(None)
+            hidden = result if isinstance(result, Tensor) else result[0]
+            hidden_bytes.append(hidden.nbytes)
+            if hidden.requires_grad:
+                hidden.register_hook(lambda _: enter(index))
+            return result
+
+        with counter, network.layers_through(around):
+            host = BatchTensors(*(torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in batch.host))
+            loss = network(Batch(host, batch.lengths, 1.0, batch.dropout_seed))
+            at_loss = counter.live
+            loss.backward()
+            enter(-1)
+        end = after[max(after)]
+        kept = [after[index] - before[index] for index in self._stand_ins]
+        work = [peaks[index] - before[index] for index in self._stand_ins]
+        return Activations(before[0], max(hidden_bytes), kept, work, peaks[None] - end, max(0, at_loss - end))
+
+    def _estimate(self, tokens: int) -> Activations:
+        """A generous guess, for models whose control flow depends on values."""
+        blueprint, units = self.network.blueprint, self.network.layer_units
+        width = sum(each.format.columns for unit in self.network.table_units[:1] for each in unit.slots) or 4096
+        hidden = tokens * width * DTYPES[blueprint.dtype].itemsize
+        scores = (
+            12 * getattr(blueprint.text_config, "num_attention_heads", 0) * min(tokens, self._data.longest) * tokens
+        )
+        kept = [40 * hidden + (0 if blueprint.shortcuts.packing else scores)] * len(units)
+        logits = 16 * tokens * blueprint.vocab_size
+        tail = 12 * hidden + (
+            min(logits, 16 * self._support.tile_elements) if blueprint.shortcuts.chunked_loss else logits
+        )
+        return Activations(2 * hidden, hidden, kept, [2 * size for size in kept], tail, 3 * hidden, traced=False)
+
+    def activations(self, tokens: int, slice_tokens: int | None) -> Activations:
+        if (tokens, slice_tokens) not in self._results:
+            batch = _worst_batch(tokens, self._data, bool(self.network.lora.dropout))
+            try:
+                with _quiet_fake_errors(), self._mode, assuming(self._support), torch.enable_grad():
+                    self._results[tokens, slice_tokens] = self._trace(batch, slice_tokens)
+            except Exception:
+                self._results[tokens, slice_tokens] = self._estimate(tokens)
+        return self._results[tokens, slice_tokens]
