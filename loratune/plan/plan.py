@@ -1,6 +1,7 @@
 """What the planner decides, and how it is shown."""
 
 from dataclasses import asdict, dataclass, field, replace
+from html import escape
 from itertools import groupby
 from typing import Any
 
@@ -119,3 +120,10 @@ class Plan:
         rows = self.rows()
         width = max(len(name) for name, _ in rows)
         return "\n".join(f"{name:<{width}}  {text}" for name, text in rows)
+
+    def _repr_html_(self) -> str:
+        style = 'style="text-align:left;white-space:pre-wrap"'
+        rows = (
+            f"<tr><th {style}>{escape(name)}</th><td {style}>{escape(text)}</td></tr>" for name, text in self.rows()
+        )
+        return f"<table>{''.join(rows)}</table>"
