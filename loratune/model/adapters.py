@@ -154,9 +154,9 @@ def _target_names(network: Network) -> list[str]:
     return sorted(short if exact else adapted)
 
 
-def save_adapter(network: Network, folder: Path) -> None:
+def peft_settings(network: Network) -> dict[str, Any]:
     config, ids = network.blueprint.config, list(network.blueprint.new_token_ids)
-    settings = {
+    return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": config.model,
@@ -170,6 +170,9 @@ def save_adapter(network: Network, folder: Path) -> None:
         "inference_mode": True,
         **({"trainable_token_indices": dict.fromkeys(_with_token_rows(network), ids)} if ids else {}),
     }
-    (folder / CONFIG_FILE).write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def save_adapter(network: Network, folder: Path) -> None:
+    (folder / CONFIG_FILE).write_text(json.dumps(peft_settings(network), indent=2) + "\n")
     tensors = {key: parameter.detach().cpu() for key, parameter in named_adapters(network).items()}
     save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})

@@ -120,6 +120,8 @@ class Network(nn.Module):
 
     def run_model(self, batch: Batch) -> Any:
         """The head's input where the loss is chunked, else the logits; or whatever a layer's stand-in reached."""
+        if len(batch.lengths) > 1 and not self.shortcuts.packing:
+            raise RuntimeError("examples were packed for a model in which they would see each other")
         tensors = batch.on(self.device)
         positions = {"position_ids": tensors.position_ids} if self.shortcuts.packing else {}
         try:

@@ -1,7 +1,151 @@
-"""Which shortcuts are exact for an architecture."""
+"""Which shortcuts are exact for an architecture: each is tried on a tiny twin, against plain transformers and PEFT."""
 
-from loratune.model.blueprint import Blueprint, Shortcuts
+import hashlib
+import json
+import tempfile
+import warnings
+from contextlib import suppress
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from loratune import files
+from loratune.errors import InputError
+from loratune.model.blueprint import DTYPES, Blueprint, Shortcuts, quiet_transformers
+from loratune.model.comparison import Comparison, Outcome
+from loratune.model.network import Network
+from loratune.model.shrink import PLAIN_TOKENS
+from loratune.model.twin import brief, build_twin
+from loratune.terminal import log
+
+Verdict = tuple[Shortcuts, list[str]]
+
+TOLERANCE = 1e-3  # rounding in fp32 stays below it, and a shortcut that is wrong is off by percents
+_NONE = Shortcuts(packing=False, chunked_loss=False, fused_ops=False, recompute=False, replay=False)
+_OFF = {  # in the order of trial
+    "chunked_loss": "The chunked loss is off, so whole logits take memory",
+    "packing": "Packing is off, so examples run one at a time",
+    "fused_ops": "Fused ops are off, so layers run as transformers wrote them",
+    "recompute": "Recomputing is off, so every layer keeps its activations",
+    "replay": "Layer replay is off, so offload and device_map run a micro-batch at a time",
+}
 
 
-def check_architecture(blueprint: Blueprint) -> tuple[Shortcuts, list[str]]:
-    return Shortcuts(), []
+def _rope_threshold(text_config: Any) -> int | None:
+    """The length past which RoPE's frequencies depend on the longest example that is running."""
+    rope = getattr(text_config, "rope_parameters", None) or getattr(text_config, "rope_scaling", None) or {}
+    limits = []
+    for own in (rope, *(each for each in rope.values() if isinstance(each, dict))):
+        kind = own.get("rope_type") or own.get("type")
+        if kind == "dynamic":
+            limits.append(text_config.max_position_embeddings)
+        elif kind in ("longrope", "su"):
+            name = "original_max_position_embeddings"
+            limits.append(own.get(name) or getattr(text_config, name, text_config.max_position_embeddings))
+    return min(limits, default=None)
+
+
+def _twin_settings(blueprint: Blueprint) -> dict[str, Any]:
+    """The user's adapter at a small rank. Targets lose their layer numbers, which the twin may not have."""
+    config = blueprint.config
+    targets = sorted({target.rpartition(".")[2] for target in config.target_modules})
+    fixed = {"lora_r": 4, "lora_alpha": 8, "lora_dropout": 0, "use_rslora": False, "quantization": "none"}
+    return {**fixed, "target_modules": targets, "use_dora": config.use_dora}
+
+
+def _twin_blueprint(blueprint: Blueprint, twin: Any) -> Blueprint:
+    new_token_ids = tuple(PLAIN_TOKENS[:2]) if blueprint.new_token_ids else ()
+    config = blueprint.config.replace(**_twin_settings(blueprint), max_length=None)
+    return Blueprint(config, twin.config, blueprint.remote_code, "fp32", blueprint.storage_dtype, new_token_ids, _NONE)
+
+
+def _fault(comparison: Comparison, shortcuts: Shortcuts, expected: Outcome) -> str | None:
+    try:
+        distance = comparison.ours(shortcuts).distance(expected)
+    except Exception as error:  # a model may refuse a shortcut in any way
+        return f"fails ({brief(error)})"
+    return None if distance <= TOLERANCE else f"moves the loss or a gradient by {distance:.1%}"
+
+
+def _examine(blueprint: Blueprint, folder: Path) -> Verdict:
+    name = f"{blueprint.config.model} ({blueprint.model_config.model_type})"
+    try:
+        twin = build_twin(blueprint.model_config, blueprint.remote_code, DTYPES[blueprint.storage_dtype])
+        tiny = _twin_blueprint(blueprint, twin)
+        longest = min(tiny.max_length, _rope_threshold(tiny.text_config) or tiny.max_length)
+        comparison = Comparison(tiny, twin, longest, folder)
+        if not comparison.is_causal():
+            raise InputError(
+                f"{name} is not causal: its prediction at a token depends on later ones, so it would learn to copy. "
+                "Use a causal language model, such as Llama, Qwen or Gemma."
+            )
+        expected = comparison.plain(Network(tiny))
+    except InputError:
+        raise
+    except Exception as error:
+        return _NONE, [
+            f"The self-check could not run a tiny copy of this architecture ({brief(error)}). So packing, the chunked "
+            "loss, fused ops, recomputing and layer replay are all off, which takes more time and memory."
+        ]
+    if fault := _fault(comparison, _NONE, expected):
+        raise InputError(
+            f"loratune cannot train {name} exactly: on a tiny copy, even with no shortcuts, it {fault}. "
+            "Train this model with plain PEFT."
+        )
+    shortcuts, notes = replace(_NONE, layer_tuple=comparison.layer_tuple), []
+    for shortcut, consequence in _OFF.items():
+        trial = replace(shortcuts, **{shortcut: True})
+        if fault := _fault(comparison, trial, expected):
+            notes.append(f"{consequence}: on a tiny copy of this architecture it {fault}.")
+        else:
+            shortcuts = trial
+    return shortcuts, notes
+
+
+def _cache_file(blueprint: Blueprint) -> Path:
+    architecture = blueprint.model_config.to_dict()
+    architecture.pop("_name_or_path", None)
+    settings = _twin_settings(blueprint), blueprint.storage_dtype, bool(blueprint.new_token_ids)
+    libraries = [version(name) for name in ("torch", "transformers", "peft")]
+    digest = hashlib.sha256(json.dumps([architecture, settings, libraries], default=str).encode())
+    package = Path(__file__).parent.parent
+    sources = [*package.glob("model/*.py"), *package.glob("kernels/*.py")]
+    for path in sorted(sources):
+        digest.update(path.read_bytes())
+    return files.cache_dir("selfcheck") / f"{digest.hexdigest()[:32]}.json"
+
+
+def _verdict(blueprint: Blueprint) -> Verdict:
+    path = _cache_file(blueprint)
+    with suppress(OSError, ValueError, TypeError, KeyError):  # absent or damaged
+        stored = json.loads(path.read_bytes())
+        return Shortcuts(**stored["shortcuts"]), stored["notes"]
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        quiet_transformers(),
+        warnings.catch_warnings(action="ignore"),
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        torch.default_generator.manual_seed(0)
+        shortcuts, notes = _examine(blueprint, Path(folder))
+    if not blueprint.remote_code:  # which can change while its config does not
+        try:
+            files.write_text(path, json.dumps({"shortcuts": asdict(shortcuts), "notes": notes}))
+        except OSError as error:
+            log.warning(f"The self-check will run again: cannot write {path} ({error.strerror}). Set LORATUNE_CACHE.")
+    return shortcuts, notes
+
+
+def check_architecture(blueprint: Blueprint) -> Verdict:
+    """The shortcuts that are exact, and a note for the plan on each that is not."""
+    shortcuts, notes = _verdict(blueprint)
+    threshold = _rope_threshold(blueprint.text_config)
+    if shortcuts.packing and threshold and blueprint.max_length > threshold:
+        note = f"past {threshold} tokens this model's RoPE depends on the longest example that is running"
+        return replace(shortcuts, packing=False), [*notes, f"{_OFF['packing']}: {note}. Lower max_length to pack."]
+    return shortcuts, notes

@@ -53,11 +53,12 @@ def _recipes(model: Any, keys: list[str]) -> dict[str, Recipe]:
 
 
 class Weights:
-    def __init__(self, paths: list[Path], model: Any) -> None:
-        """`model` is a plain skeleton, which gives the names and shapes."""
+    def __init__(self, paths: list[Path], model: Any, renamed: bool = True) -> None:
+        """`model` is a plain skeleton, which gives the names and shapes. Unless `renamed`, the files use its names."""
         self.paths, self.model = paths, model
         self.stored = index_shards(paths)
-        self.recipes = _recipes(model, [key for key in self.stored if not prequantized.is_companion(key)])
+        keys = [key for key in self.stored if not prequantized.is_companion(key)]
+        self.recipes = _recipes(model, keys) if renamed else {key: Recipe(key, None, [(key, None)]) for key in keys}
         self._expected = model.state_dict(keep_vars=True)
         tied = defaultdict(list)
         for name, tensor in self._expected.items():

@@ -1,0 +1,139 @@
+"""Loss and gradients on a twin: plain transformers and PEFT on one side, our network on the other."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from loratune.model.adapters import named_adapters, peft_settings
+from loratune.model.batch import IGNORED, Batch, pack
+from loratune.model.blueprint import Blueprint, Shortcuts, plain_skeleton
+from loratune.model.network import Network
+from loratune.model.replay import Replay
+from loratune.model.shrink import PLAIN_TOKENS
+from loratune.model.weights import Weights
+
+_LENGTHS = (19, 3, 37, 12)
+_CPU = torch.device("cpu")
+
+
+class Row(NamedTuple):
+    input_ids: np.ndarray
+    labels: np.ndarray
+
+
+class Outcome(NamedTuple):
+    loss: float
+    gradients: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, loss: float, parameters: dict[str, Any]) -> "Outcome":
+        return cls(loss, {key: torch.zeros_like(p) if p.grad is None else p.grad for key, p in parameters.items()})
+
+    def distance(self, expected: "Outcome") -> float:
+        """The worst relative error. A gradient that is all but zero is measured against the typical one."""
+        floor = torch.stack([each.norm() for each in expected.gradients.values()]).mean() / 100
+        errors = [(self.gradients[key] - own).norm() / own.norm().max(floor) for key, own in expected.gradients.items()]
+        return float(torch.stack([*errors, torch.tensor(abs(self.loss / expected.loss - 1))]).max())
+
+
+def _rows(blueprint: Blueprint, longest: int) -> list[Row]:
+    """Of very different lengths, with untrained tokens at the start and in the middle."""
+    random, rows = np.random.default_rng(0), []
+    for length in _LENGTHS:
+        ids = random.integers(PLAIN_TOKENS.start, min(PLAIN_TOKENS.stop, blueprint.vocab_size), min(length, longest))
+        if blueprint.new_token_ids:
+            ids[::3] = random.choice(blueprint.new_token_ids, len(ids[::3]))
+        rows.append(Row(ids, np.where((np.arange(len(ids)) - len(ids)) % 8 >= 3, ids, IGNORED)))
+    return rows
+
+
+def _replayed(network: Network, batches: list[Batch]) -> float:
+    """In offload's order: each layer sees all the batches, forward with no graph and then again for backward."""
+    replays = [Replay(network, batch) for batch in batches]
+    inputs = [[replay.embed().detach() for replay in replays]]
+    with torch.no_grad():
+        for layer in range(len(network.layers)):
+            inputs.append([replay.layer(layer, x) for replay, x in zip(replays, inputs[-1], strict=True)])
+    outputs = [x.detach().requires_grad_() for x in inputs.pop()]
+    loss = torch.stack([replay.loss(x) for replay, x in zip(replays, outputs, strict=True)]).sum()
+    loss.backward()
+    for layer in reversed(range(len(network.layers))):
+        leaves = [x.detach().requires_grad_() for x in inputs.pop()]
+        for replay, x, output in zip(replays, leaves, outputs, strict=True):
+            replay.layer(layer, x).backward(output.grad)
+        outputs = leaves
+    for replay, output in zip(replays, outputs, strict=True):
+        if (embedded := replay.embed()).requires_grad:
+            embedded.backward(output.grad)
+    return loss.item()
+
+
+class Comparison:
+    def __init__(self, blueprint: Blueprint, twin: Any, longest: int, folder: Path) -> None:
+        """`blueprint` describes the twin. Its weights go through a file in `folder`, as real ones do."""
+        self._blueprint, self._twin, self._rows = blueprint, twin, _rows(blueprint, longest)
+        path = folder / "model.safetensors"
+        save_file({name: tensor.contiguous().clone() for name, tensor in twin.state_dict().items()}, path)
+        self._weights = Weights([path], plain_skeleton(blueprint), renamed=False)
+        self._adapters: dict[str, Tensor] = {}
+        self.layer_tuple = 0
+
+    @torch.no_grad()
+    def is_causal(self) -> bool:
+        ids = torch.from_numpy(max((row.input_ids for row in self._rows), key=len))[None]
+        half = ids.shape[1] // 2
+        other = torch.cat([ids[:, :half], ids[:, half:].flip(1)], 1)
+        first, second = (self._twin(input_ids=each, use_cache=False).logits[0, :half] for each in (ids, other))
+        return bool((first - second).norm() <= 1e-4 * first.norm())
+
+    def plain(self, network: Network) -> Outcome:
+        """PEFT's result, an unpadded example at a time, with the adapters that `network` has. Call it once, first."""
+        from peft import LoraConfig, get_peft_model
+
+        settings = peft_settings(network) | {"task_type": None, "inference_mode": False}
+        model = get_peft_model(self._twin, LoraConfig(**settings)).eval()
+        found = {name.replace(".default", ""): p for name, p in model.named_parameters() if p.requires_grad}
+        found = {name.replace("magnitude_vector.weight", "magnitude_vector"): p for name, p in found.items()}
+        trained = {key: found[key] for key in named_adapters(network)}
+        for key, parameter in trained.items():  # with B at zero, A would have no gradient
+            parameter.data = self._adapters[key] = parameter.data + torch.randn_like(parameter) / 32
+        total = 0.0
+        for row in self._rows:
+            logits = model(input_ids=torch.from_numpy(row.input_ids)[None], use_cache=False).logits[0, :-1]
+            loss = torch.nn.functional.cross_entropy(logits.float(), torch.from_numpy(row.labels[1:]), reduction="sum")
+            loss.backward()
+            total += loss.item()
+        return Outcome.of(total, trained)
+
+    def _watch_layer(self, index: int, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        result = forward(*args, **kwargs)
+        self.layer_tuple = len(result) if isinstance(result, tuple | list) else 0
+        return result
+
+    def ours(self, shortcuts: Shortcuts, **changes: Any) -> Outcome:
+        network = Network(replace(self._blueprint, shortcuts=shortcuts, **changes))
+        for unit in (*network.outer_units, *network.layer_units):
+            self._weights.load_small(unit, _CPU)
+            unit.bind(self._weights.read_unit(unit))
+        trained = named_adapters(network)
+        for key, parameter in trained.items():
+            parameter.data.copy_(self._adapters[key])
+        groups = [self._rows[:3], self._rows[3:]] if shortcuts.packing else [[row] for row in self._rows]
+        batches = [pack(group) for group in groups]
+        if shortcuts.replay:
+            return Outcome.of(_replayed(network, batches), trained)
+        if shortcuts.recompute:
+            network.set_memory_limits(len(network.layers), 32)
+        else:
+            network.around_layer = self._watch_layer
+        total = 0.0
+        for batch in batches:
+            (loss := network(batch)).backward()
+            total += loss.item()
+        return Outcome.of(total, trained)
