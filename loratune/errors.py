@@ -1,5 +1,7 @@
 """The errors that users see. Each message names the cause and the remedy."""
 
+from typing import Any
+
 
 class LoratuneError(Exception):
     """The base of every error that loratune raises on purpose."""
@@ -16,10 +18,14 @@ class RunError(LoratuneError, RuntimeError):
 class OutOfMemory(RunError):
     """A step did not fit. The run can go on from its last checkpoint with a leaner plan."""
 
+    def __init__(self, message: str, leaner_plan: Any = None) -> None:
+        super().__init__(message)
+        self.leaner_plan = leaner_plan
+
 
 class Stopped(RunError):
     """A signal asked the run to stop, and it saved first."""
 
-    def __init__(self, message: str, signal_number: int) -> None:
+    def __init__(self, message: str, signal_number: int = 0) -> None:
         super().__init__(message)
         self.signal_number = signal_number

@@ -42,9 +42,8 @@ class Launcher:
 class Hardware:
     cards: tuple[Card, ...]
     host_bytes: int
-    cores: int = 1
     launcher: Launcher | None = None
-    imagined: bool = False
+    one_process: bool = False  # no workers may be started
 
 
 @cache
@@ -52,6 +51,10 @@ def cpu_flags() -> frozenset[str]:
     cpuinfo = Path("/proc/cpuinfo")
     match = re.search(r"^flags\s*:(.*)$", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
     return frozenset(match[1].split() if match else ())
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def container_free_bytes(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> int | None:
@@ -124,9 +127,8 @@ def detect(wanted_cards: list[int] | None = None) -> Hardware:
     free, limit = psutil.virtual_memory().available, container_free_bytes()
     # What this process holds already counts as ours: plans include the process itself.
     host_bytes = min(free, free if limit is None else limit) + psutil.Process().memory_info().rss
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     launcher = detect_launcher()
-    return Hardware(_cards(launcher, wanted_cards), host_bytes, cores, launcher)
+    return Hardware(_cards(launcher, wanted_cards), host_bytes, launcher)
 
 
 def imagine(gpus: str | None, ram: str | None) -> Hardware:
@@ -143,4 +145,4 @@ def imagine(gpus: str | None, ram: str | None) -> Hardware:
     except ValueError:
         raise InputError("Describe the machine as in `--gpus 4x40GB --ram 64GB` or `--gpus 80GB,24GB`.") from None
     cards = tuple(Card(index, "GPU", size) for index, size in enumerate(sizes)) if gpus else here.cards
-    return Hardware(cards, host_bytes, here.cores, imagined=True)
+    return Hardware(cards, host_bytes)

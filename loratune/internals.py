@@ -60,3 +60,8 @@ def independent_sizes() -> Any:
     from torch.fx.experimental import _config
 
     return _config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+
+
+def scale_all(tensors: list[Tensor], factor: float) -> None:
+    """In place, and on a GPU in a few launches."""
+    torch._foreach_mul_(tensors, factor)

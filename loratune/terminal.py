@@ -28,14 +28,14 @@ log.propagate = False
 
 
 @contextmanager
-def progress(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
+def progress(description: str, total: float | None, hidden: bool = False) -> Iterator[Callable[[float], None]]:
     """A bar that vanishes when done. Yields the function that advances it."""
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    hidden = not (console.is_terminal or console.is_jupyter) or not log.isEnabledFor(logging.INFO)
+    hidden = hidden or not (console.is_terminal or console.is_jupyter) or not log.isEnabledFor(logging.INFO)
     with Progress(console=console, transient=True, disable=hidden, redirect_stdout=False) as bar:
         task = bar.add_task(escape(printable(description)), total=total)
         yield lambda amount: bar.advance(task, amount)

@@ -20,7 +20,8 @@ def _flops(problem: Problem) -> float:
 def worth_compiling(problem: Problem, plan: Plan) -> bool:
     """Decided from sizes, never from a clock, so that a resumed run rounds as the first one did."""
     work = 4 * problem.size.layer_parameters * problem.data.step_tokens * problem.data.total_steps / plan.processes
-    return work / _flops(problem) > _SECONDS_WORTH_COMPILING[problem.devices.on_cpu]
+    has_room = plan.spare_bytes > GB or not problem.devices.on_cpu  # the compiler lives in the host's memory
+    return has_room and work / _flops(problem) > _SECONDS_WORTH_COMPILING[problem.devices.on_cpu]
 
 
 def transfer_warnings(problem: Problem, plan: Plan) -> list[str]:

@@ -1,6 +1,6 @@
 """Which devices a run may use, in which precision, and which placements the way it was started allows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -103,7 +103,9 @@ def select_devices(config: Config, hardware: Hardware) -> Devices:
     budgets = [size if limit is None else min(size, limit) for size in free]
     host_budget = host if config.max_host_memory is None else min(host, config.max_host_memory)
     ranks = launcher.world_size if launcher else len(names)
-    return Devices(names, budgets, host_budget, support, ranks, *_allowed(config, launcher, ranks, not cards))
+    strategies, excluded = _allowed(config, launcher, ranks, not cards)
+    strategies = [name for name in strategies if not (hardware.one_process and name in ("ddp", "fsdp"))]
+    return Devices(names, budgets, host_budget, support, ranks, strategies, excluded)
 
 
 def choose_precision(config: Config, model_config: Any, hardware: Hardware) -> tuple[str, str]:
@@ -122,3 +124,13 @@ def choose_precision(config: Config, model_config: Any, hardware: Hardware) -> t
         return ("bf16", "bf16") if devices.support.bf16 else ("fp16", "fp16")
     stored = model_config.dtype or model_config.get_text_config(decoder=True).dtype or torch.float32
     return "fp32", next((name for name, own in DTYPES.items() if own == stored), "fp32")
+
+
+def for_one_process(config: Config, hardware: Hardware) -> tuple[Hardware, dict[str, Any]]:
+    """The hardware and the config changes for generating, which runs in the calling process."""
+    devices = config.devices if hardware.cards else "auto"
+    if launcher := hardware.launcher:
+        cards = [_cards(config, hardware)[launcher.local_rank]] if hardware.cards else []
+        hardware, devices = Hardware(tuple(cards), hardware.host_bytes // launcher.local_world_size), "auto"
+    strategy = "auto" if config.strategy in ("ddp", "fsdp") else config.strategy
+    return replace(hardware, one_process=True), {"strategy": strategy, "devices": devices, "micro_batch_tokens": "auto"}

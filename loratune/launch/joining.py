@@ -1,0 +1,56 @@
+"""Join the process group that a launcher's environment describes."""
+
+import atexit
+import os
+import subprocess
+from dataclasses import replace
+from datetime import timedelta
+from functools import cache
+
+import torch
+import torch.distributed as dist
+
+from loratune.hardware import Hardware, Launcher
+from loratune.placement import Group
+
+# Rank 0 may tokenize or download while the others wait. A dead rank is the launcher's to notice, not a time-out's.
+_PATIENCE = timedelta(hours=4)
+
+
+def _slurm_address() -> None:
+    if "MASTER_ADDR" not in os.environ:
+        nodes = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
+        alone = os.environ.get("SLURM_STEP_NUM_NODES") == "1"
+        os.environ["MASTER_ADDR"] = "127.0.0.1" if alone else subprocess.check_output(nodes, text=True).split()[0]
+    os.environ.setdefault("MASTER_PORT", str(20000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 10000))
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@cache
+def join_group(rank: int, size: int, local_rank: int, device: str) -> Group:
+    on_card = device.startswith("cuda")
+    if on_card:
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if on_card else "gloo", rank=rank, world_size=size, timeout=_PATIENCE)
+        atexit.register(_leave)
+    return Group(rank, size, local_rank, dist.new_group(backend="gloo", timeout=_PATIENCE))
+
+
+def join(launcher: Launcher | None, devices: list[str]) -> Group:
+    if launcher is None:
+        return Group()
+    if launcher.name == "srun":
+        _slurm_address()
+    return join_group(launcher.rank, launcher.world_size, launcher.local_rank, devices[launcher.local_rank])
+
+
+def agreed(hardware: Hardware, group: Group) -> Hardware:
+    """The least that any rank has, so that all make the same plan."""
+    free = min((card.free_bytes for card in hardware.cards), default=0)
+    free, host = (-value for value in group.largest(-free, -hardware.host_bytes))
+    return replace(hardware, cards=tuple(replace(card, free_bytes=free) for card in hardware.cards), host_bytes=host)
