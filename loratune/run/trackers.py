@@ -48,7 +48,7 @@ def _wandb(config: Config, folder: Path, done: int) -> Iterator[Send]:
     import wandb
 
     # With no key, init would ask for one on the terminal, behind the progress bar.
-    if wandb.setup().settings.mode == "online" and not wandb.login(prompt=False):
+    if wandb.run is None and wandb.setup().settings.mode == "online" and not wandb.login(prompt=False, verify=False):
         raise InputError("it has no API key. Run `wandb login`, or set WANDB_MODE=offline")
     run = wandb.init(
         id=_kept_id(folder, lambda: os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]),
