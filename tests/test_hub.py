@@ -141,7 +141,7 @@ def test_only_adapter_tokenizer_and_card_are_pushed_and_privately(hub, run, tmp_
 
 
 def test_a_public_push_keeps_a_hub_base(hub, run):
-    (run / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "org/model"}))
+    (run / "README.md").write_text(model_card(make_config({"model": "org/model"}), {}))
     push(run, "team/adapter", private=False)
     assert hub.private == {"team/adapter": False}
     assert json.loads(hub.files["team/adapter"]["adapter_config.json"])["base_model_name_or_path"] == "org/model"

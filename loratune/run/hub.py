@@ -10,7 +10,6 @@ from huggingface_hub import errors as hub_errors
 from loratune.errors import InputError, RunError
 from loratune.model.adapters import CONFIG_FILE, WEIGHTS_FILE
 from loratune.model.source import read_json
-from loratune.run.card import hub_name
 from loratune.terminal import log
 
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that can write"
@@ -88,10 +87,19 @@ def check_access(repo_id: str) -> None:
         ) from None
 
 
+def _base_model(card: Path) -> str | None:
+    """From the card, which was written where a relative path could still be told from a Hub id."""
+    try:
+        base = huggingface_hub.ModelCard.load(card).data.base_model
+    except Exception:  # YAML's errors, and the client's
+        raise InputError(f"The header of {card} cannot be read. Mend its YAML, and push again.") from None
+    return next(iter(base), None) if isinstance(base, list) else base
+
+
 def _without_paths(path: Path) -> bytes:
     values = read_json(path)
     if path.name == CONFIG_FILE:
-        values["base_model_name_or_path"] = hub_name(values.get("base_model_name_or_path") or "")
+        values["base_model_name_or_path"] = _base_model(path.with_name("README.md"))
     else:
         values = {key: value for key, value in values.items() if not key.endswith(("_file", "name_or_path"))}
     return (json.dumps(values, indent=2) + "\n").encode()
@@ -100,7 +108,7 @@ def _without_paths(path: Path) -> bytes:
 def _published(run_dir: Path) -> dict[str, Path | bytes]:
     tokenizer = read_json(run_dir / "run.json").get("files", []) if (run_dir / "run.json").exists() else []
     files: dict[str, Path | bytes] = {}
-    for name in (CONFIG_FILE, WEIGHTS_FILE, "README.md", *tokenizer):
+    for name in ("README.md", CONFIG_FILE, WEIGHTS_FILE, *tokenizer):
         top = run_dir / name
         if not top.exists() or Path(name).is_absolute() or ".." in Path(name).parts:
             raise InputError(f"{run_dir} has no {name}, so it is not a finished run. Finish training, then push.")

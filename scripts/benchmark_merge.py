@@ -1,0 +1,54 @@
+"""Peak memory and time of `loratune merge`, with a random adapter on every linear layer. The result is then deleted.
+
+python scripts/benchmark_merge.py MODEL_FOLDER   # scripts/random_model.py writes one of a real shape
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from loratune.config import make_config, to_yaml
+from loratune.model.adapters import WEIGHTS_FILE
+from loratune.model.shards import index_shards
+from loratune.run.folder import FORMAT
+from loratune.sizes import format_size
+
+
+def write_run(folder: Path, model: Path, rank: int) -> None:
+    from safetensors.torch import save_file
+
+    tensors = {}
+    for name, stored in index_shards(sorted(model.glob("*.safetensors"))).items():
+        if name.endswith("_proj.weight"):
+            prefix, (rows, columns) = f"base_model.model.{name.removesuffix('.weight')}", stored.shape
+            tensors[f"{prefix}.lora_A.weight"] = 0.02 * torch.randn(rank, columns)
+            tensors[f"{prefix}.lora_B.weight"] = 0.02 * torch.randn(rows, rank)
+    save_file(tensors, folder / WEIGHTS_FILE)
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": 32}))
+    (folder / "loratune.yaml").write_text(to_yaml(make_config({"model": model, "lora_r": rank})))
+    (folder / "run.json").write_text(json.dumps({"format": FORMAT, "contents": {}, "finished": True}))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--rank", type=int, default=16)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=arguments.model.resolve().parent) as scratch:
+        write_run(run := Path(scratch), arguments.model, arguments.rank)
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "loratune", "merge", run, run / "merged"], check=True)
+        seconds, size = time.perf_counter() - start, sum(path.stat().st_size for path in (run / "merged").iterdir())
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+    print(f"Wrote {format_size(size)} in {seconds:.0f} s. Peak resident memory: {format_size(peak)}.")
+
+
+if __name__ == "__main__":
+    main()
