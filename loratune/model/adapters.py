@@ -105,8 +105,8 @@ def adopt_adapter_settings(config: Config) -> Config:
     )
     if stored.get("peft_type") != "LORA" or extras:
         raise InputError(
-            f"The adapter {config.adapter} uses {', '.join(extras) or stored.get('peft_type')}, which loratune does not "
-            "train. Merge it into its base with PEFT, and name the result as `model`."
+            f"The adapter {config.adapter} uses {', '.join(extras) or stored.get('peft_type')}, which loratune does "
+            "not train. Merge it into its base with PEFT, and name the result as `model`."
         )
     changes = {key: stored[own] for key, own in _SHAPE_KEYS.items() if own in stored}
     for key, value in changes.items():

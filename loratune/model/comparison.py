@@ -1,7 +1,7 @@
 """Loss and gradients on a twin: plain transformers and PEFT on one side, our network on the other."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -111,13 +111,13 @@ class Comparison:
             total += loss.item()
         return Outcome.of(total, trained)
 
-    def _watch_layer(self, index: int, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        result = forward(*args, **kwargs)
+    def _watch_layer(self, network: Network, *call: Any) -> Any:
+        result = network.run_layer(*call)
         self.layer_tuple = len(result) if isinstance(result, tuple | list) else 0
         return result
 
-    def ours(self, shortcuts: Shortcuts, **changes: Any) -> Outcome:
-        network = Network(replace(self._blueprint, shortcuts=shortcuts, **changes))
+    def ours(self, shortcuts: Shortcuts) -> Outcome:
+        network = Network(replace(self._blueprint, shortcuts=shortcuts))
         for unit in (*network.outer_units, *network.layer_units):
             self._weights.load_small(unit, _CPU)
             unit.bind(self._weights.read_unit(unit))
@@ -130,8 +130,7 @@ class Comparison:
             return Outcome.of(_replayed(network, batches), trained)
         if shortcuts.recompute:
             network.set_memory_limits(len(network.layers), 32)
-        else:
-            network.around_layer = self._watch_layer
+        network.around_layer = partial(self._watch_layer, network)
         total = 0.0
         for batch in batches:
             (loss := network(batch)).backward()

@@ -18,7 +18,7 @@ from loratune.model.blueprint import DTYPES, Blueprint, Shortcuts, quiet_transfo
 from loratune.model.comparison import Comparison, Outcome
 from loratune.model.network import Network
 from loratune.model.shrink import PLAIN_TOKENS
-from loratune.model.twin import brief, build_twin
+from loratune.model.twin import NoTwin, brief, build_twin
 from loratune.terminal import log
 
 Verdict = tuple[Shortcuts, list[str]]
@@ -56,10 +56,10 @@ def _twin_settings(blueprint: Blueprint) -> dict[str, Any]:
     return {**fixed, "target_modules": targets, "use_dora": config.use_dora}
 
 
-def _twin_blueprint(blueprint: Blueprint, twin: Any) -> Blueprint:
+def _twin_blueprint(blueprint: Blueprint, tiny_config: Any) -> Blueprint:
     new_token_ids = tuple(PLAIN_TOKENS[:2]) if blueprint.new_token_ids else ()
     config = blueprint.config.replace(**_twin_settings(blueprint), max_length=None)
-    return Blueprint(config, twin.config, blueprint.remote_code, "fp32", blueprint.storage_dtype, new_token_ids, _NONE)
+    return Blueprint(config, tiny_config, blueprint.remote_code, "fp32", blueprint.storage_dtype, new_token_ids, _NONE)
 
 
 def _fault(comparison: Comparison, shortcuts: Shortcuts, expected: Outcome) -> str | None:
@@ -70,36 +70,39 @@ def _fault(comparison: Comparison, shortcuts: Shortcuts, expected: Outcome) -> s
     return None if distance <= TOLERANCE else f"moves the loss or a gradient by {distance:.1%}"
 
 
-def _examine(blueprint: Blueprint, folder: Path) -> Verdict:
-    name = f"{blueprint.config.model} ({blueprint.model_config.model_type})"
+def _prepare(blueprint: Blueprint, folder: Path) -> tuple[Comparison, Outcome]:
     try:
-        twin = build_twin(blueprint.model_config, blueprint.remote_code, DTYPES[blueprint.storage_dtype])
-        tiny = _twin_blueprint(blueprint, twin)
+        tiny_config, twin = build_twin(blueprint.model_config, blueprint.remote_code, DTYPES[blueprint.storage_dtype])
+        tiny = _twin_blueprint(blueprint, tiny_config)
         longest = min(tiny.max_length, _rope_threshold(tiny.text_config) or tiny.max_length)
         comparison = Comparison(tiny, twin, longest, folder)
         if not comparison.is_causal():
             raise InputError(
-                f"{name} is not causal: its prediction at a token depends on later ones, so it would learn to copy. "
-                "Use a causal language model, such as Llama, Qwen or Gemma."
+                f"{blueprint.config.model} is not causal: its prediction at a token depends on later ones, so it would "
+                "learn to copy them. Use a causal language model, such as Llama, Qwen or Gemma."
             )
-        expected = comparison.plain(Network(tiny))
+        return comparison, comparison.plain(Network(tiny))
     except InputError:
         raise
     except Exception as error:
-        return _NONE, [
-            f"The self-check could not run a tiny copy of this architecture ({brief(error)}). So packing, the chunked "
-            "loss, fused ops, recomputing and layer replay are all off, which takes more time and memory."
-        ]
-    if fault := _fault(comparison, _NONE, expected):
-        raise InputError(
-            f"loratune cannot train {name} exactly: on a tiny copy, even with no shortcuts, it {fault}. "
-            "Train this model with plain PEFT."
-        )
-    shortcuts, notes = replace(_NONE, layer_tuple=comparison.layer_tuple), []
-    for shortcut, consequence in _OFF.items():
+        raise NoTwin(brief(error)) from error
+
+
+def _examine(blueprint: Blueprint, folder: Path) -> Verdict:
+    comparison, expected = _prepare(blueprint, folder)
+    shortcuts, notes = Shortcuts(replay=False), []
+    if _fault(comparison, shortcuts, expected):  # most architectures take them all, which one run shows
+        shortcuts = _NONE
+        if fault := _fault(comparison, _NONE, expected):
+            raise InputError(
+                f"loratune cannot train {blueprint.config.model} exactly: on a tiny copy of it, even with no "
+                f"shortcuts, loratune's way {fault}. Train this model with plain PEFT."
+            )
+    shortcuts = replace(shortcuts, layer_tuple=comparison.layer_tuple)
+    for shortcut in [name for name in _OFF if not getattr(shortcuts, name)]:
         trial = replace(shortcuts, **{shortcut: True})
         if fault := _fault(comparison, trial, expected):
-            notes.append(f"{consequence}: on a tiny copy of this architecture it {fault}.")
+            notes.append(f"{_OFF[shortcut]}: on a tiny copy of this architecture it {fault}.")
         else:
             shortcuts = trial
     return shortcuts, notes
@@ -143,7 +146,13 @@ def _verdict(blueprint: Blueprint) -> Verdict:
 
 def check_architecture(blueprint: Blueprint) -> Verdict:
     """The shortcuts that are exact, and a note for the plan on each that is not."""
-    shortcuts, notes = _verdict(blueprint)
+    try:
+        shortcuts, notes = _verdict(blueprint)
+    except NoTwin as error:  # not cached, since the cause may pass
+        return _NONE, [
+            f"The self-check could not run a tiny copy of this architecture ({error}). So nothing was compared, and "
+            "packing, the chunked loss, fused ops, recomputing and layer replay are off, which takes time and memory."
+        ]
     threshold = _rope_threshold(blueprint.text_config)
     if shortcuts.packing and threshold and blueprint.max_length > threshold:
         note = f"past {threshold} tokens this model's RoPE depends on the longest example that is running"

@@ -1,5 +1,6 @@
 """Make a config's sizes tiny by the names that transformers' configs use. A name that no rule knows keeps its value."""
 
+import copy
 import re
 from typing import Any
 
@@ -31,6 +32,7 @@ class _Narrower:
     """Heads become few and `divisor` times narrower. What was a multiple of the hidden size stays that multiple."""
 
     def __init__(self, values: dict[str, Any], divisor: int, outer: "_Narrower | None") -> None:
+        self.values = values
         self.vocabulary: int = values.get("vocab_size") or (outer.vocabulary if outer else VOCABULARY)
         self.hidden: int = _first(values, _HIDDEN) or (outer.hidden if outer else 64)
         self.heads: int = _first(values, _HEADS) or (outer.heads if outer else max(1, self.hidden // 64))
@@ -44,7 +46,8 @@ class _Narrower:
 
     def _head_count(self, key: str, value: int) -> int:
         if re.search("key_value|kv_|query_groups", key):
-            return self.new_heads if value >= self.heads else min(value, 2)
+            queries = self.values.get(key.replace("key_value", "attention")) if "key_value" in key else None
+            return min(value, 4 if value == (queries or self.heads) else 2)
         if key in _HEADS or "attention" in key:
             return min(value, 4)
         # State-space heads together span a multiple of the hidden size.
@@ -64,12 +67,14 @@ class _Narrower:
         if ceiling := next((top for pattern, top in _CEILINGS.items() if re.search(pattern, key)), None):
             return min(value, ceiling)
         if key in _HIDDEN or re.search(r"size|dim|width|channels|d_ssm", key):
-            return value // self.hidden * self.new_hidden if value % self.hidden == 0 else min(value, 64)
+            follows_hidden = value % self.hidden == 0 or "ssm" in key
+            return value * self.new_hidden // self.hidden if follows_hidden else min(value, 64)
         return value
 
     def value(self, key: str, value: Any) -> Any:
         if isinstance(value, dict):
-            inner = _Narrower(value, self.divisor, self) if _first(value, _HIDDEN) else self
+            inner = _Narrower(value, self.divisor, self) if _first(value, _HIDDEN) else copy.copy(self)
+            inner.values = self.values | value if key.isdigit() else value  # one layer's entry overrides the rest
             return {name: inner.value(str(name), each) for name, each in value.items()}
         if key in ("short_factor", "long_factor") and value:
             return value[:: self.divisor]

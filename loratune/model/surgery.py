@@ -94,13 +94,13 @@ def replace_modules(model: Any, blueprint: Blueprint) -> tuple[LoraSettings, dic
             model.set_submodule(name, replaced[module])
         elif names := expert_weight_names(module):
             count, quantization = len(getattr(module, names[0])), "none" if already else blueprint.quantization
-            pair = [
+            up, down = (
                 _slot(f"{name}.{n}", getattr(module, n), module.is_transposed, quantization, storage) for n in names
-            ]
-            slots.update(dict.fromkeys(pair, name))
+            )
+            slots.update({up: name, down: name})
             for weight_name in names:
                 delattr(module, weight_name)
-            module.forward = partial(run_experts, module, count, *pair)
+            module.forward = partial(run_experts, module, count, up, down)
         elif (module is embedding and isinstance(module, nn.Embedding)) or _is_linear(module):
             weight, transposed = module.weight, type(module).__name__ == "Conv1D"
             if module is embedding or module is head:

@@ -57,12 +57,17 @@ def _depths(kinds: list[str]) -> list[int]:
 
 
 @torch.no_grad()
-def _randomize(model: nn.Module, storage: torch.dtype) -> None:
-    """Activations of about 1, so that caps and scales show, and no weight at a neutral 0 or 1."""
+def randomize(model: nn.Module, storage: torch.dtype) -> None:
+    """Activations of about 1, so that caps and scales show, and no weight at a neutral 0 or 1.
+
+    Gains are halved: a deep stack with sharp attention would magnify rounding until it looked like a fault.
+    """
     for parameter in model.parameters():
         if parameter.is_floating_point():
             noise = torch.randn_like(parameter)
-            values = noise * parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else parameter.nan_to_num() + noise / 8
+            values = (
+                noise * parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else parameter.nan_to_num() / 2 + noise / 8
+            )
             parameter.copy_(values.to(storage))
 
 
@@ -80,8 +85,8 @@ def _candidates(model_config: Any, remote_code: bool, failures: list[Exception])
             yield narrow if depth == len(kinds) else shortened(narrow, len(kinds), depth)
 
 
-def build_twin(model_config: Any, remote_code: bool = False, storage: torch.dtype = torch.float32) -> Any:
-    """In fp32, with weights that `storage` holds exactly. It draws from the global generator."""
+def build_twin(model_config: Any, remote_code: bool = False, storage: torch.dtype = torch.float32) -> tuple[Any, Any]:
+    """Its config and the model, in fp32, with weights that `storage` holds exactly. It draws from the global generator."""
     failures: list[Exception] = []
     for values in _candidates(model_config, remote_code, failures):
         try:
@@ -90,11 +95,11 @@ def build_twin(model_config: Any, remote_code: bool = False, storage: torch.dtyp
             if size > _MOST_PARAMETERS:
                 raise NoTwin(f"it still has {size:,} parameters")
             model = _build(type(model_config), values, remote_code).eval()
-            _randomize(model, storage)
+            randomize(model, storage)
             with torch.no_grad():
                 if not model(input_ids=torch.arange(4, 15)[None], use_cache=False).logits.isfinite().all():
                     raise NoTwin("its logits are not finite")
-            return model
+            return type(model_config).from_dict(values), model
         except Exception as error:  # a model's own code may raise anything at sizes that it does not expect
             failures.append(error)
     raise NoTwin(brief(failures[0])) from failures[0]

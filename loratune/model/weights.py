@@ -157,10 +157,11 @@ class Weights:
                 for part in matrix.parts(matrix.rows, matrix.columns, slot.format.dtype):
                     getattr(matrix, part).copy_(getattr(found, part))
                 return True
-        elif stored and isinstance(matrix, DenseMatrix) and not slot.transposed:
-            if stored.dtype == slot.format.dtype and slot.stored_rows == matrix.rows:
-                stored.read(matrix.weight)
-                return True
+            return False
+        same_layout = not slot.transposed and slot.stored_rows == matrix.rows
+        if stored and isinstance(matrix, DenseMatrix) and same_layout and stored.dtype == slot.format.dtype:
+            stored.read(matrix.weight)
+            return True
         return False
 
     def read_unit(self, unit: Unit, raw: Tensor | None = None, device: torch.device | None = None) -> Tensor:
