@@ -9,11 +9,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import huggingface_hub
 import pytest
 
+from loratune import FineTuner
 from loratune.config import make_config
 from loratune.errors import InputError, RunError
 from loratune.run.card import hub_name, model_card
 from loratune.run.hub import check_access, push
 from tests.data.conftest import byte_tokenizer
+from tests.reference import tiny_model
 
 SCOPE = {"entity": {"name": "team"}, "permissions": ["repo.write"]}
 TOKENS = {
@@ -138,6 +140,18 @@ def test_only_adapter_tokenizer_and_card_are_pushed_and_privately(hub, run, tmp_
     assert files["adapter_model.safetensors"] == (run / "adapter_model.safetensors").read_bytes()
     assert not re.search(f"{re.escape(str(tmp_path))}|secret|hf_writer".encode(), b"".join(files.values()))
     assert str(tmp_path) in (run / "adapter_config.json").read_text()
+
+
+def test_hub_model_id_is_checked_before_training_and_pushed_after(hub, tmp_path):
+    byte_tokenizer().save_pretrained(model := tiny_model(tmp_path / "model", num_hidden_layers=1))
+    keys = dict(dataset=[{"prompt": "secret", "completion": "secret"}], output_dir=tmp_path / "out", sample_replies=0)
+    with pytest.raises(InputError, match="may not create"):
+        FineTuner(model, hub_model_id="stranger/adapter", **keys).train()
+    assert not (tmp_path / "out").exists()
+    FineTuner(model, hub_model_id="me/adapter", **keys).train()
+    files = hub.files["me/adapter"]
+    assert files["adapter_model.safetensors"] == (tmp_path / "out/adapter_model.safetensors").read_bytes()
+    assert len(files) == 6 and not re.search(f"{re.escape(str(tmp_path))}|secret".encode(), b"".join(files.values()))
 
 
 def test_a_public_push_keeps_a_hub_base(hub, run):

@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
+from loratune import FineTuner
 from loratune.config import make_config
 from loratune.errors import InputError, RunError
 from loratune.model.blueprint import Blueprint
@@ -96,14 +97,15 @@ CASES = {
 
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 @pytest.mark.parametrize("case", CASES)
-def test_merged_logits_are_those_of_base_plus_adapter(tmp_path, case, record_property):
+def test_merged_logits_are_those_of_base_plus_adapter(tmp_path, case):
     kind, changes, options = CASES[case]
     new_ids = options.get("new_ids", ())
     save_base(tmp_path, kind, **changes)
     tuned = save_adapter(tmp_path, **options)
     merged = merge(tmp_path, new_ids=new_ids)
     assert (logits(tuned)[..., :VOCABULARY] - logits(load(tmp_path / "base"))).abs().max() > 0.05
-    record_property("error", error := (logits(load(merged), new_ids) - logits(tuned, new_ids)).abs().max().item())
+    error = (logits(load(merged), new_ids) - logits(tuned, new_ids)).abs().max().item()
+    print(f"{case}: {error:.1e}")
     assert error < 1e-4
     assert tensors(merged).keys() - tensors(tmp_path / "base").keys() == (
         {"lm_head.weight"} if "adapted" in case else set()
@@ -146,6 +148,22 @@ def test_a_quantized_checkpoint_is_dequantized_and_says_so(tmp_path, bits, said)
     merged = merge(tmp_path)
     assert "dequantized" in said.text and "quantization_config" not in (merged / "config.json").read_text()
     assert (logits(load(merged)) - logits(tuned)).abs().max() < 1e-4
+
+
+def test_a_trained_run_merges_to_what_peft_loads(tmp_path):
+    save_base(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path / "base")
+    keys = dict(use_dora=True, new_tokens=["<new>"], dtype="fp32", max_steps=2, learning_rate=0.01, sample_replies=0)
+    FineTuner(tmp_path / "base", output_dir=tmp_path / "run", **keys).train(
+        [{"prompt": "<new>?", "completion": "<new>"}]
+    )
+    merged, base = FineTuner.load(tmp_path / "run").merge(tmp_path / "merged"), load(tmp_path / "base")
+    before = logits(base)
+    base.resize_token_embeddings(VOCABULARY + 1, mean_resizing=False)
+    tuned = PeftModel.from_pretrained(base, tmp_path / "run")
+    assert (logits(tuned)[..., :VOCABULARY] - before).abs().max() > 0.05
+    assert (logits(load(merged), (258,)) - logits(tuned, (258,))).abs().max() < 1e-4
+    assert AutoTokenizer.from_pretrained(merged).encode("<new>") == [258]
 
 
 @pytest.fixture
