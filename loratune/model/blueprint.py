@@ -90,11 +90,19 @@ def plain_skeleton(blueprint: Blueprint) -> Any:
     model_config = copy.deepcopy(blueprint.model_config)
     # SDPA has no soft cap, and some versions of transformers then drop it without a word.
     options = {"attn_implementation": "eager"} if getattr(blueprint.text_config, "attn_logit_softcapping", None) else {}
+    if getattr(model_config, "rescale_every", 0):  # in eval mode RWKV would divide its weights in place
+        model_config.rescale_every = 0
     with torch.random.fork_rng(devices=[]), quiet_transformers():
-        with init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(
-                model_config, dtype=DTYPES[blueprint.dtype], trust_remote_code=blueprint.remote_code, **options
-            )
+        try:
+            with init_empty_weights(include_buffers=False):
+                model = AutoModelForCausalLM.from_config(
+                    model_config, dtype=DTYPES[blueprint.dtype], trust_remote_code=blueprint.remote_code, **options
+                )
+        except Exception as error:
+            raise InputError(
+                f"transformers cannot build {blueprint.config.model}: {' '.join(str(error).split())[:300]}. "
+                "Install what it asks for, or check config.json."
+            ) from None
         model.tie_weights()
     # The frozen model's own dropout stays off, so that a step depends on its examples alone.
     return model.requires_grad_(False).eval()

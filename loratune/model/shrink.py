@@ -17,7 +17,7 @@ _CEILINGS = {
     r"topk_group|topk_blocks": 1,
     r"experts_per_tok|moe_top_?k|moe_k$|top_k_experts|shared_experts?$|groups?$": 2,
     r"experts$|expert_num$|index.*(block_size|compression|local_tokens)": 4,
-    r"window(_size|_len)?$|chunk_?(size|length)$|local_attention$|topk$|budget$|floor|rel_extent|compressed": 8,
+    r"window(_size|_len)?$|chunk_(size|length)$|local_attention$|topk$|budget$|floor|rel_extent|compressed": 8,
     r"(state|state_size|rank)$": 16,
     r"intermediate|ffn.*(dim|size)|d_?ff$|dim_ff|_inner$|mlp_dim|feed_forward_size": 96,
     r"multiple_of": 8,
@@ -51,7 +51,7 @@ class _Narrower:
         if key in _HEADS or "attention" in key:
             return min(value, 4)
         # State-space heads together span a multiple of the hidden size.
-        return max(2, value * self.new_hidden * self.divisor // self.hidden) if value > 4 else value
+        return max(1, value * self.new_hidden * self.divisor // self.hidden) if value > 4 else value
 
     def _integer(self, key: str, value: int) -> int:
         if re.search(r"token_(id|index)$|_index$|vocab", key) and "layer_index" not in key:

@@ -1,6 +1,7 @@
 """Turn a plain skeleton into ours: frozen matrices leave the modules for slots, and adapters go in."""
 
 import math
+import re
 from difflib import get_close_matches
 from functools import partial
 from typing import Any
@@ -16,6 +17,8 @@ from loratune.model.experts import expert_weight_names, run_experts
 from loratune.model.fusions import behaves_like
 from loratune.model.modules import FrozenEmbedding, FrozenLinear, LoraSettings, Slot, TokenRows
 from loratune.model.prequantized import stored_quantization, was_skipped
+
+_TOWER = re.compile("vision|visual|image|audio")  # where a model has no text config by which to drop its towers
 
 
 def drop_other_modalities(model: Any) -> None:
@@ -37,6 +40,7 @@ def drop_other_modalities(model: Any) -> None:
 
 def decoder_layers(model: nn.Module) -> dict[str, nn.Module]:
     lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    lists = [(name, module) for name, module in lists if not _TOWER.search(name)]
     if not lists:
         return {}
     prefix, layers = max(lists, key=lambda item: sum(p.numel() for p in item[1].parameters()))
@@ -62,8 +66,8 @@ def _is_router(model: nn.Module, name: str) -> bool:
 def _left_out_of_all_linear(model: nn.Module, name: str) -> bool:
     parent, _, own = name.rpartition(".")
     # PEFT refuses an adapter on a Mamba block's output projection, which the block's fused kernel would bypass.
-    in_mamba = "mamba" in type(model.get_submodule(parent)).__name__.lower()
-    return _is_router(model, name) or (in_mamba and own == "out_proj")
+    in_mamba = "mamba" in (parent + type(model.get_submodule(parent)).__name__).lower()
+    return _is_router(model, name) or bool(_TOWER.search(name)) or (in_mamba and own == "out_proj")
 
 
 def _slot(

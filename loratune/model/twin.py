@@ -86,7 +86,7 @@ def _candidates(model_config: Any, remote_code: bool, failures: list[Exception])
 
 
 def build_twin(model_config: Any, remote_code: bool = False, storage: torch.dtype = torch.float32) -> tuple[Any, Any]:
-    """Its config and the model, in fp32, with weights that `storage` holds exactly. It draws from the global generator."""
+    """Its config, and the fp32 model with weights that `storage` holds exactly. Draws from the global generator."""
     failures: list[Exception] = []
     for values in _candidates(model_config, remote_code, failures):
         try:

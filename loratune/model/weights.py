@@ -2,23 +2,27 @@
 
 import copy
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from loratune.errors import InputError
+from loratune.errors import InputError, LoratuneError
 from loratune.kernels.matrix import DenseMatrix, Matrix
 from loratune.model import prequantized
 from loratune.model.modules import FrozenModule, Slot
 from loratune.model.shards import Stored, index_shards, raw_bytes
 from loratune.model.units import Unit
+from loratune.terminal import log
 
 _CHUNK_ELEMENTS = 2**22
+_NUMBER = re.compile(r"\.\d+(?=\.)")
 
 
 @dataclass
@@ -76,6 +80,20 @@ class Weights:
         recipe = self.recipes[self._find(name) or name]
         return None if recipe.converter else self.stored[recipe.sources[0][0]]
 
+    def _mention_extra_layers(self) -> None:
+        used = {key for recipe in self.recipes.values() for key, _ in recipe.sources}
+        kinds = {_NUMBER.sub("", key) for key in used}
+        if extra := [key for key in self.stored if key not in used and _NUMBER.sub("", key) in kinds]:
+            log.warning(
+                f"{len(extra)} of the checkpoint's weights, such as {extra[0]}, are in layers that config.json does "
+                "not describe, and are not used. Unless they are extra prediction layers, check config.json."
+            )
+
+    def _check_conversion(self, name: str) -> None:
+        """On shapes alone. bitsandbytes' codes have other shapes, so those are checked as they are read."""
+        if not any(prequantized.is_quantized(self.stored, key) for key, _ in self.recipes[name].sources):
+            self._converted(name, lambda key: torch.empty(self.stored[key].shape, device="meta"))
+
     def check(self, names: list[str]) -> None:
         """Refuse a checkpoint that would leave any of these weights unset or set wrongly."""
         folder = self.paths[0].parent
@@ -84,8 +102,11 @@ class Weights:
                 f"The checkpoint in {folder} lacks {len(missing)} of the model's weights, such as {missing[0]}. "
                 "Download it again, and check that config.json belongs to these weights."
             )
+        self._mention_extra_layers()
         for name in names:
             stored, shape = self.plain(name), tuple(self._expected[name].shape)
+            if stored is None:
+                self._check_conversion(self._find(name) or name)
             if stored is None or prequantized.is_quantized(self.stored, stored.name):
                 continue
             if stored.shape != shape or (
@@ -117,17 +138,31 @@ class Weights:
         matrix = prequantized.read_quantized(self.stored, key)
         return matrix.tile(0, matrix.rows, torch.float32)
 
+    def _converted(self, name: str, read: Callable[[str], Tensor]) -> Tensor:
+        recipe, shape = self.recipes[name], self._expected[name].shape
+        converter = copy.deepcopy(recipe.converter)
+        for key, pattern in recipe.sources:
+            converter.add_tensor(recipe.first_target, key, pattern, partial(read, key))
+        refusal = (
+            f"The checkpoint in {self.paths[0].parent} lacks parts of {name}, or has them in another shape. "
+            "Download it again, and check that config.json belongs to these weights."
+        )
+        try:
+            result = converter.convert(recipe.first_target, model=self.model, config=self.model.config)[name]
+        except (RuntimeError, KeyError, ValueError) as error:
+            if isinstance(error, LoratuneError) or "allocate memory" in str(error):
+                raise
+            raise InputError(refusal) from error
+        result = result[0] if isinstance(result, list) else result
+        if result.shape != shape:  # such as a stack with an expert missing
+            raise InputError(refusal)
+        return result
+
     def tensor(self, name: str) -> Tensor:
         """One whole tensor, in floats."""
         name = self._find(name) or name
         recipe = self.recipes[name]
-        if recipe.converter is None:
-            return self._read_stored(recipe.sources[0][0])
-        converter = copy.deepcopy(recipe.converter)
-        for key, pattern in recipe.sources:
-            converter.add_tensor(recipe.first_target, key, pattern, lambda key=key: self._read_stored(key))
-        result = converter.convert(recipe.first_target, model=self.model, config=self.model.config)[name]
-        return result[0] if isinstance(result, list) else result
+        return self._converted(name, self._read_stored) if recipe.converter else self._read_stored(recipe.sources[0][0])
 
     def row_reader(self, slot: Slot) -> Callable[[int, int], Tensor]:
         """Reads float rows of a slot's matrix, from the file where its layout allows."""
@@ -177,7 +212,10 @@ class Weights:
         """Put everything of a unit but its matrices on `device`. Adapters start at zero."""
 
         def value(name: str, module: torch.nn.Module, empty: Tensor) -> Tensor:
+            name = name.replace(".original.", ".")  # what an embedding's subclass holds, such as a norm
             if not self.has(name):
+                if empty.is_meta and empty.numel() and not empty.requires_grad:
+                    self.check([name])
                 return torch.zeros(empty.shape, dtype=empty.dtype) if empty.is_meta else empty
             tensor = self.tensor(name).to(empty.dtype)
             grown = isinstance(module, FrozenModule) and tensor.shape != empty.shape  # a head's bias, by new tokens
