@@ -59,7 +59,7 @@ def plot(lines: dict[str, dict[int, float]], label: Callable[[float], str] = "{:
             parts.append(text(_RIGHT, _TOP + 14 * (index + 1), "end", name, colour))
     return (
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(" and ".join(drawn))} by step" '
-        f'font-size="11" font-family="sans-serif" style="width:100%;max-width:640px">{"".join(parts)}</svg>'
+        f'font-size="13" font-family="sans-serif" style="width:100%;max-width:640px">{"".join(parts)}</svg>'
     )
 
 

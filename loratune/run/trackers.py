@@ -1,4 +1,4 @@
-"""`report_to`: TensorBoard, Weights & Biases and MLflow. None of them can stop or slow a run."""
+"""`report_to`: TensorBoard, Weights & Biases and MLflow. None of them can stop or hold up a run."""
 
 import importlib.util
 import os
