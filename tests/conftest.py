@@ -29,3 +29,18 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tiny Llama, an adapter to start from, rows of very different lengths, and PEFT's step on them."""
+    from types import SimpleNamespace
+
+    from tests import reference
+
+    folder = tmp_path_factory.mktemp("tiny")
+    model, rows = reference.tiny_model(folder / "model"), reference.token_rows()
+    adapter = reference.moved_adapter(folder / "adapter", model)
+    data = reference.write_rows(folder / "rows.jsonl", rows)
+    expected = reference.peft_step(model, adapter, rows)
+    return SimpleNamespace(model=model, adapter=adapter, rows=rows, data=data, expected=expected)

@@ -94,6 +94,10 @@ class _Search:
         self.closest = max(plan, self.closest or plan, key=lambda each: each.spare_bytes)
         return None
 
+    def anything_fits(self) -> bool:
+        plans = (_FOOTPRINTS[own][0](self.problem, self._leanest(own)) for own in self.problem.devices.strategies)
+        return any(not self._shortfall(plan) for plan in plans)
+
     def run(self) -> Plan | None:
         return next((plan for strategy in self.problem.devices.strategies if (plan := self._fit(strategy))), None)
 
@@ -102,10 +106,8 @@ def make_plan(blueprint: Blueprint, data: DataShape, hardware: Hardware) -> Plan
     def fits_with(**change: Any) -> bool:
         shorter = data.cut(change["max_length"]) if "max_length" in change else data
         try:
-            return (
-                _Search(replace(blueprint, config=blueprint.config.replace(**change)), shorter, hardware).run()
-                is not None
-            )
+            changed = replace(blueprint, config=blueprint.config.replace(**change))
+            return _Search(changed, shorter, hardware).anything_fits()
         except InputError:
             return False
 

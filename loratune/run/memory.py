@@ -4,41 +4,59 @@ import ctypes
 import platform
 import re
 import resource
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import torch
 
 from loratune.plan import Plan
 from loratune.sizes import GB, MB
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
+_SECONDS_BETWEEN_LOOKS = 0.02
+
+
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def set_malloc_thresholds(mmap: int, trim: int) -> None:
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
+    if libc := _glibc():
         libc.mallopt(_MMAP_THRESHOLD, mmap)
         libc.mallopt(_TRIM_THRESHOLD, trim)
         libc.malloc_trim(0)
 
 
+def _trim_above(limit: float, libc: ctypes.CDLL, done: threading.Event) -> None:
+    process = psutil.Process()
+    while not done.wait(_SECONDS_BETWEEN_LOOKS):
+        if process.memory_info().rss > limit:
+            libc.malloc_trim(0)
+
+
 @contextmanager
 def reusing_memory(plan: Plan) -> Iterator[None]:
-    """glibc hands large blocks back to the kernel, and every step then pays to fault them in again.
+    """glibc hands large blocks back to the kernel, and every step on a CPU then pays to fault them in again.
 
-    Keeping them fragments the heap, so it is done only where the plan has room to spare.
+    Keeping them fragments the heap, so a thread gives the holes back whenever the process nears its budget.
     """
-    on_cpu = plan.devices[0] == "cpu"
-    if on_cpu:
-        roomy = plan.spare_bytes > plan.memory["activations"] + GB
-        set_malloc_thresholds(*((GB, 2 * GB - 1) if roomy else (32 * MB, 128 * MB)))
+    libc = _glibc()
+    if plan.devices[0] != "cpu" or libc is None:
+        yield
+        return
+    roomy, done = plan.spare_bytes > plan.memory["activations"] + GB, threading.Event()
+    set_malloc_thresholds(*((GB, 2 * GB - 1) if roomy else (32 * MB, 128 * MB)))
+    watcher = threading.Thread(target=_trim_above, args=(0.88 * plan.budget_bytes, libc, done), daemon=True)
+    watcher.start()
     try:
         yield
     finally:
-        if on_cpu:
-            set_malloc_thresholds(32 * MB, 64 * MB)  # where glibc's own adjustment ends up
+        done.set()
+        watcher.join()
+        set_malloc_thresholds(32 * MB, 64 * MB)  # where glibc's own adjustment ends up
 
 
 def peak_resident_bytes() -> int:
