@@ -62,7 +62,7 @@ def _wandb(config: Config, folder: Path, done: int) -> Iterator[Send]:
     try:
         # wandb's own step only goes up, and a resumed run may repeat some.
         run.define_metric("*", step_metric="step")
-        if run.url:
+        if not run.offline and run.url:
             log.info(f"Weights & Biases: {run.url}")
         yield lambda step, values: run.log({"step": step, **values})
     finally:
