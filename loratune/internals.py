@@ -1,4 +1,4 @@
-"""Every use of a library's private name. tests/test_internals.py fails clearly when one moves."""
+"""Every use of a library's private name. tests/test_layers.py fails clearly when one moves."""
 
 from typing import Any
 

@@ -35,7 +35,7 @@ def progress(description: str, total: float | None, hidden: bool = False) -> Ite
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    hidden = hidden or not (console.is_terminal or console.is_jupyter) or not log.isEnabledFor(logging.INFO)
+    hidden = hidden or console.is_jupyter or not console.is_terminal or not log.isEnabledFor(logging.INFO)
     with Progress(console=console, transient=True, disable=hidden, redirect_stdout=False) as bar:
         task = bar.add_task(escape(printable(description)), total=total)
         yield lambda amount: bar.advance(task, amount)

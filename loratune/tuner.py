@@ -129,6 +129,7 @@ class FineTuner:
         """Write the base model with the adapter added in, as a plain transformers model."""
         run_dir = self._finished_run()
         prepared = Preparation(self.config, run_dir)
+        self._base_files(prepared)
         return merge.merge(prepared.unplaced, run_dir, Path(out_dir).expanduser(), prepared.tokenizer)
 
     def push_to_hub(self, repo_id: str, private: bool = True) -> str:
@@ -151,10 +152,16 @@ class FineTuner:
             log.setLevel(logging.ERROR)
         return agreed(hardware, group) if group.size > 1 else hardware, group
 
-    @staticmethod
-    def _job(prepared: Preparation, hardware: machine.Hardware, data: DataShape, **changes: Any) -> Job:
+    def _job(self, prepared: Preparation, hardware: machine.Hardware, data: DataShape, **changes: Any) -> Job:
         blueprint, plan = prepared.plan(hardware, data, **changes)
-        return Job(blueprint, replace(plan, compiled=False), prepared.checked_weights().paths, prepared.adapter)
+        return Job(blueprint, replace(plan, compiled=False), self._base_files(prepared), prepared.adapter)
+
+    def _base_files(self, prepared: Preparation) -> list[Path]:
+        weights, record = prepared.checked_weights(), self._run_dir and RunFolder(self._run_dir).record()
+        trained_on = record["contents"].get("model") if record else None
+        if trained_on and trained_on != prepared.model_digest(weights):
+            log.warning(f"{self.config.model} is not the model that this adapter was trained on. Check `model`.")
+        return weights.paths
 
     def _loaded_replier(self) -> tuple[Replier, Any]:
         if self._replier is None:

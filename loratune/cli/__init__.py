@@ -105,7 +105,7 @@ def evaluate(
 ) -> None:
     """Evaluate the tuned model beside its base."""
     if dataset and _is_override(dataset):
-        dataset, overrides = None, [dataset, *(overrides or ())]
+        overrides, dataset = [dataset, *(overrides or ())], None
     results = _finished(run_dir, overrides).evaluate(dataset, generate=generate, compare=True)
     if as_json:
         print(json.dumps(results))
@@ -131,7 +131,7 @@ def generate(
     options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p}
     options |= {"top_k": top_k, "repetition_penalty": repetition_penalty, "seed": seed}
     if prompt and _is_override(prompt):
-        prompt, overrides = None, [prompt, *(overrides or ())]
+        overrides, prompt = [prompt, *(overrides or ())], None
     tuner = _finished(run_dir, overrides)
     if prompt is None:
         from loratune.cli.chat import chat

@@ -30,7 +30,8 @@ class _ReachEveryAdapter(torch.autograd.Function):
 
 def _sum_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """DDP's own hook takes the mean, and the loss is divided by the whole step's tokens already."""
-    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+    buffer = bucket.buffer()
+    return dist.all_reduce(buffer, async_op=True).get_future().then(lambda _: buffer)
 
 
 class DDP(Placement):

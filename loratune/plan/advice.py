@@ -56,7 +56,7 @@ def model_notes(problem: Problem, plan: Plan) -> list[str]:
     notes = []
     if getattr(blueprint.model_config, "auto_map", None) and not blueprint.remote_code:
         notes.append(
-            f"The model ships its own code, which is not run: transformers' {blueprint.model_config.model_type} class is."
+            f"The model's own code is not run: transformers' built-in {blueprint.model_config.model_type} class is."
         )
     if stored := stored_quantization(blueprint.model_config):
         notes.append(f"The checkpoint is quantized already ({stored}), and is used as it is, with float products.")

@@ -40,7 +40,8 @@ def _check_launcher(config: Config, launcher: Launcher) -> None:
         raise InputError(f"This is a DeepSpeed launch, and loratune shards by itself (`strategy: fsdp`). {alone}")
     if config.strategy in ("single", "device_map", "offload"):
         raise InputError(
-            f"`strategy: {config.strategy}` runs in one process, and {launcher.name} started {launcher.world_size}. {alone}"
+            f"`strategy: {config.strategy}` runs in one process, and {launcher.name} started {launcher.world_size}. "
+            + alone
         )
     if launcher.wants and config.strategy not in ("auto", launcher.wants):
         raise InputError(
@@ -52,7 +53,7 @@ def _check_launcher(config: Config, launcher: Launcher) -> None:
     count = len(config.devices) if isinstance(config.devices, list) else config.devices
     if count not in ("auto", launcher.world_size, launcher.local_world_size):
         raise InputError(
-            f"`devices` asks for {count}, and {launcher.name} started {launcher.world_size} processes. Remove `devices`."
+            f"`devices` asks for {count}, and {launcher.name} started {launcher.world_size}. Remove `devices`."
         )
 
 

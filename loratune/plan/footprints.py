@@ -71,7 +71,9 @@ def single(problem: Problem, work: Work) -> Plan:
 
 
 def ddp(problem: Problem, work: Work) -> Plan:
-    return make("ddp", problem, work, _whole(problem, work), problem.devices.names, min(problem.devices.budgets))
+    # The gradients become views of DDP's bucket only at the end of the first step.
+    used = _whole(problem, work, buffers=problem.size.adapters)
+    return make("ddp", problem, work, used, problem.devices.names, min(problem.devices.budgets))
 
 
 def fsdp(problem: Problem, work: Work) -> Plan:

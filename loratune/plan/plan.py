@@ -74,7 +74,8 @@ class Plan:
 
     def work_summary(self) -> str:
         slices = f", MLPs in slices of {self.mlp_slice_tokens:,}" if self.mlp_slice_tokens else ""
-        return f"micro-batches of up to {self.micro_batch_tokens:,} tokens, {self.recomputed_layers} layers recomputed{slices}"
+        size = f"micro-batches of up to {self.micro_batch_tokens:,} tokens"
+        return f"{size}, {self.recomputed_layers} layers recomputed{slices}"
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self), "device_bytes": self.device_bytes}

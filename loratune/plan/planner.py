@@ -68,7 +68,8 @@ class _Search:
         devices = self.problem.devices
         if plan.spare_bytes < 0:
             needed = format_size(plan.device_bytes + plan.reserve_bytes)
-            return f"needs {needed} on a device that has {format_size(plan.budget_bytes)}: {format_size(-plan.spare_bytes)} short"
+            short = format_size(-plan.spare_bytes)
+            return f"needs {needed} on a device that has {format_size(plan.budget_bytes)}: {short} short"
         if not devices.on_cpu and plan.host_bytes > devices.host_budget:
             return f"needs {format_size(plan.host_bytes)} of RAM, and has {format_size(devices.host_budget)}"
         return None

@@ -51,6 +51,8 @@ def offload(problem: Problem, work: Work) -> Plan:
     graphs = (sum(each.kept) + each.hidden + each.tail_kept) * step_hidden // each.hidden
     keep_graphs = blueprint.shortcuts.replay and work.recomputed == 0 and graphs <= spare // 2
     if keep_graphs:
+        passing = max(each.tail, *(most - kept for most, kept in zip(each.work, each.kept, strict=True)))
+        graphs -= max(*each.work, each.tail) - passing  # the running layer's activations are among those kept
         on_device, inputs, working = step_hidden, step_hidden, working + graphs
         spare -= graphs
     else:

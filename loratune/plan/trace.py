@@ -31,6 +31,12 @@ class LiveBytes(dispatch_mode_class()):  # type: ignore[misc]
         self.live = self.peak = 0
         self._known: set[int] = set()
 
+    def _count(self, storage: torch.UntypedStorage, inputs: set[int]) -> None:
+        if (key := id(storage)) not in inputs and key not in self._known:
+            self._known.add(key)
+            self.live += storage.nbytes()
+            weakref.finalize(storage, self._forget, key, storage.nbytes())
+
     def _forget(self, key: int, size: int) -> None:
         self._known.discard(key)
         self.live -= size
@@ -40,11 +46,8 @@ class LiveBytes(dispatch_mode_class()):  # type: ignore[misc]
         if not func.is_view:
             inputs = {id(x.untyped_storage()) for x in (*args, *(kwargs or {}).values()) if isinstance(x, Tensor)}
             for tensor in result if isinstance(result, tuple | list) else [result]:
-                if isinstance(tensor, Tensor) and (key := id(storage := tensor.untyped_storage())) not in inputs:
-                    if key not in self._known:
-                        self._known.add(key)
-                        self.live += storage.nbytes()
-                        weakref.finalize(storage, self._forget, key, storage.nbytes())
+                if isinstance(tensor, Tensor) and tensor.device.type != "meta":
+                    self._count(tensor.untyped_storage(), inputs)
             self.peak = max(self.peak, self.live)
         return result
 

@@ -145,7 +145,7 @@ class RunFolder:
         config, stored = identity.config, self.record()
         for leftover in (*self.path.glob(f"{PARTIAL}*"), *self.checkpoints.folder.glob(f"{PARTIAL}*")):
             remove(leftover)
-        values = {"format": FORMAT, "finished": False, "total_steps": identity.total_steps}
+        values: dict[str, Any] = {"format": FORMAT, "finished": False, "total_steps": identity.total_steps}
         values |= {"contents": identity.contents, "config": config.storable(), "data": counts}
         if stored and not config.overwrite and self.checkpoints.steps():
             self._write_record({**stored, **values})

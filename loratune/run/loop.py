@@ -57,12 +57,12 @@ class Loop:
                 line = self._step(state.step)
                 profiler_step()
                 overdue = not config.save_steps and time.perf_counter() - self._saved > SECONDS_BETWEEN_SAVES
-                stop, overdue, peak = self.group.largest(self.caller.wants_stop(), overdue, peak_bytes(self.model.plan))
+                stop, late, peak = self.group.largest(self.caller.wants_stop(), overdue, peak_bytes(self.model.plan))
                 self._record(line | {"peak_memory_bytes": peak})
                 last = state.step == total
                 best = self._evaluate() if last or _is_due(state.step, config.eval_steps) else False
                 stop = stop or (self.caller.wants_stop() if self.group.size == 1 else 0)
-                if last or stop or best or overdue or _is_due(state.step, config.save_steps):
+                if last or stop or best or late or _is_due(state.step, config.save_steps):
                     self.group.from_first(self._save)
                     self._saved = time.perf_counter()
                 if stop:
@@ -140,8 +140,8 @@ class Loop:
         if len(self._skipped) >= _MOST_SKIPS_IN_A_ROW:
             rows = ["; ".join(map(self.examples.origin, self.steps.examples(own)[:16])) for own in self._skipped]
             raise RunError(
-                f"{len(rows)} steps in a row had a non-finite loss or gradient. Lower `learning_rate`, use `dtype: bf16` "
-                "or `fp32`, or look at their rows:\n  " + "\n  ".join(rows)
+                f"{len(rows)} steps in a row had a non-finite loss or gradient. Lower `learning_rate`, use "
+                "`dtype: bf16` or `fp32`, or look at their rows:\n  " + "\n  ".join(rows)
             )
 
     def _evaluate(self) -> bool:

@@ -50,7 +50,8 @@ class LayerMajorStep:
         return loss
 
     def _backward(self, layer: int, number: int) -> None:
-        hidden, output = self._graphs.pop((layer, number), None) or self._run_layer(layer, number)
+        kept = layer >= self._recomputed
+        hidden, output = self._graphs.pop((layer, number)) if kept else self._run_layer(layer, number)
         gradient = self._stash.pop(number)
         if output.requires_grad:
             output.backward(gradient)

@@ -47,7 +47,7 @@ class Stash:
             self._file.flush()
         except OSError as error:
             raise RunError(
-                f"Cannot write layer inputs to {self._folder}: {error.strerror}. Free some space or move `offload_dir`, "
+                f"Cannot write layer inputs to {self._folder}: {error.strerror}. Free space or move `offload_dir`, "
                 "and run again to resume."
             ) from None
         return _Spilled(offset, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
