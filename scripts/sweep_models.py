@@ -40,6 +40,7 @@ from loratune.model.comparison import Outcome
 from loratune.model.network import Network
 from loratune.model.shrink import PLAIN_TOKENS
 from loratune.model.twin import brief, build_twin, randomize
+from loratune.plan.trace import Tracer
 from loratune.run import preparation
 from tests import reference
 
@@ -49,15 +50,19 @@ SHORTCUTS = ("packing", "chunked_loss", "fused_ops", "recompute", "replay")
 START, END = "<!-- sweep -->\n", "<!-- /sweep -->\n"
 
 INDEXER = dict(indexer_n_heads=4, indexer_kv_heads=1, indexer_head_dim=256, indexer_budget=64, indexer_compress_ratio=4)
-# Values that transformers' default configs lack, and without which they build no causal model.
+# Values that transformers' default configs lack, and without which they build no usable causal model.
 COMPLETIONS = {
     **{kind: {"is_decoder": True} for kind in [*MODEL_FOR_MASKED_LM_MAPPING_NAMES, "bert-generation", "reformer"]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8, "kv_n_heads": 4}},
     "deepseek_v2": {"num_experts_per_tok": 6, "first_k_dense_replace": 1},
     "dots1": {"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6, "first_k_dense_replace": 1},
+    "emu3": {"vocabulary_map": {}},
+    # At all 35 layers, plain PEFT's own fp32 gradients are 6e-4 from its fp64 ones.
+    "gemma3n_text": dict(num_hidden_layers=10, num_kv_shared_layers=5, activation_sparsity_pattern=[0.95] + [0.0] * 9),
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 16},
+    "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
     "qwen4_exp": {"text_config": INDEXER},
@@ -97,7 +102,8 @@ def streaming():
 
     def on_disk(blueprint, *args):
         blueprints.append(blueprint)
-        plan = make_plan(blueprint, *args)
+        with mock.patch.object(Tracer, "_trace", side_effect=NotImplementedError):  # an estimate is far quicker
+            plan = make_plan(blueprint, *args)
         if plan.tiers is None:
             return plan
         layers, inputs = len(plan.tiers.layer_homes), {"device": 0, "host": 0, "disk": 2**26}
@@ -106,6 +112,15 @@ def streaming():
 
     with mock.patch.object(preparation, "make_plan", on_disk):
         yield blueprints
+
+
+def peft_step(model, adapter, rows):
+    """Also whether PEFT loads what it has saved. Where it garbles the keys, its renaming is switched off."""
+    with warnings.catch_warnings(), suppress(UserWarning):
+        warnings.filterwarnings("error", "(?s).*missing adapter keys")
+        return reference.peft_step(model, adapter, rows), True
+    with mock.patch("peft.utils.transformers_weight_conversion.build_peft_weight_mapping", return_value=[]):
+        return reference.peft_step(model, adapter, rows), False
 
 
 def distance(ours, expected):
@@ -133,11 +148,11 @@ def examine(kind, folder, **changes):
         adapter = save_adapter(folder / "adapter", model)
         vocabulary = min(PLAIN_TOKENS.stop, AutoConfig.from_pretrained(model).get_text_config(decoder=True).vocab_size)
         rows = reference.token_rows(vocab=vocabulary)
-        expected = reference.peft_step(model, adapter, rows)
+        expected, reloads = peft_step(model, adapter, rows)
         if not all(gradient.isfinite().all() for gradient in expected[1].values()):
             raise ValueError("its gradients are not finite")
         stage = "crashes"
-        return train(model, adapter, rows, expected, folder)
+        return train(model, adapter, rows, expected, folder) | {"reloads": reloads}
     except Exception as error:
         status = "refused" if stage == "crashes" and isinstance(error, InputError) else stage
         reason = brief(
@@ -175,11 +190,13 @@ def table(results):
         groups[result["status"], off and f"without {off}"].append(f"`{kind}`")
     possible = len(results) - counts["unbuilt"] - counts["peft fails"]
     worst = max(result["error"] for result in results.values() if "error" in result)
+    unloaded = [f"`{kind}`" for kind, result in sorted(results.items()) if not result.get("reloads", True)]
     lines = [
-        f"transformers {transformers.__version__} has {len(results)} causal-LM types. Plain PEFT trains a tiny model "
-        f"of {possible}. Of those, **{counts['trains']} train ({counts['trains'] / possible:.1%})**, {counts['refused']} "
-        f"are refused, {counts['crashes']} crash and **{counts['wrong']} are wrong**. The largest relative error in a "
-        f"loss or a gradient is {worst:.1e}.",
+        f"transformers {transformers.__version__} has {len(results)} causal-LM types.",
+        f"Plain PEFT trains a tiny model of {possible}.",
+        f"Of those, **{counts['trains']} train ({counts['trains'] / possible:.1%})**, {counts['refused']} are refused,",
+        f"{counts['crashes']} crash and **{counts['wrong']} are wrong**.",
+        f"The largest relative error in a loss or a gradient is {worst:.1e}.",
         "",
         "| Trains | Count | Types |",
         "|---|---|---|",
@@ -188,6 +205,8 @@ def table(results):
             for (status, off), kinds in sorted(groups.items())
             if status == "trains"
         ),
+        "",
+        f"Plain PEFT does not load some `all-linear` adapters, even its own, for: {', '.join(unloaded) or 'none'}.",
         "",
         "| Type | Result | Message |",
         "|---|---|---|",

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import peft
 import pytest
 import torch
 from transformers import AutoConfig
@@ -79,6 +80,11 @@ def test_a_model_that_is_inexact_with_no_shortcuts_is_refused(monkeypatch):
         check_architecture(blueprint())
 
 
+def test_targets_that_no_gradient_reaches_are_refused():
+    with pytest.raises(InputError, match="No gradient reaches"):  # Mamba reads this layer's weight and never calls it
+        check_architecture(blueprint("mamba", keys={"target_modules": ["dt_proj"]}))
+
+
 def test_a_model_that_sees_later_tokens_is_refused():
     with pytest.raises(InputError, match="some/model is not causal"):
         check_architecture(blueprint("bert-generation"))
@@ -130,3 +136,14 @@ assert check_architecture(Blueprint(Config(model="other"), AutoConfig.for_model(
 assert "peft" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_adapters_that_peft_would_not_load_are_named(monkeypatch):
+    load = peft.set_peft_model_state_dict
+
+    def lossy(model, tensors):
+        return load(model, {key: value for key, value in tensors.items() if "o_proj" not in key})
+
+    monkeypatch.setattr(peft, "set_peft_model_state_dict", lossy)
+    shortcuts, (note,) = check_architecture(blueprint())
+    assert shortcuts == Shortcuts() and "does not load this architecture's adapters on o_proj." in note

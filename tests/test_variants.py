@@ -7,6 +7,7 @@ from sweep_models import streaming
 from transformers import AutoTokenizer
 
 from loratune import FineTuner
+from loratune.plan.trace import Tracer
 from tests import reference
 from tests.data.conftest import byte_tokenizer
 
@@ -22,6 +23,12 @@ VARIANTS = {
         {"model_type": "gemma", "head_dim": 16, "vocab_size": 258},
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def estimated_memory(monkeypatch):
+    """Tracing memory takes most of a tiny run's time, and does not change its result."""
+    monkeypatch.setattr(Tracer, "activations", lambda self, tokens, _: self._estimate(tokens))
 
 
 def plain_base(model):

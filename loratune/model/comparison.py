@@ -1,5 +1,6 @@
 """Loss and gradients on a twin: plain transformers and PEFT on one side, our network on the other."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from loratune.errors import InputError
 from loratune.model.adapters import named_adapters, peft_settings
 from loratune.model.batch import IGNORED, Batch, pack
 from loratune.model.blueprint import Blueprint, Shortcuts, plain_skeleton
@@ -83,6 +85,7 @@ class Comparison:
         self._weights = Weights([path], plain_skeleton(blueprint), renamed=False)
         self._adapters: dict[str, Tensor] = {}
         self.layer_tuple = 0
+        self.unread_by_peft: list[str] = []  # PEFT renames keys as it loads, for some models wrongly
 
     @torch.no_grad()
     def is_causal(self) -> bool:
@@ -94,22 +97,36 @@ class Comparison:
 
     def plain(self, network: Network) -> Outcome:
         """PEFT's result, an unpadded example at a time, with the adapters that `network` has. Call it once, first."""
-        from peft import LoraConfig, get_peft_model
+        from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 
         settings = peft_settings(network) | {"task_type": None, "inference_mode": False}
         model = get_peft_model(self._twin, LoraConfig(**settings)).eval()
         found = {name.replace(".default", ""): p for name, p in model.named_parameters() if p.requires_grad}
         found = {name.replace("magnitude_vector.weight", "magnitude_vector"): p for name, p in found.items()}
         trained = {key: found[key] for key in named_adapters(network)}
-        for key, parameter in trained.items():  # with B at zero, A would have no gradient
-            parameter.data = self._adapters[key] = parameter.data + torch.randn_like(parameter) / 32
+        # With B at zero, A would have no gradient.
+        self._adapters = {key: p.data + torch.randn_like(p) / 32 for key, p in trained.items()}
+        with suppress(Exception):  # which leaves them all unread
+            set_peft_model_state_dict(model, dict(self._adapters))
+        self.unread_by_peft = [key for key, p in trained.items() if not torch.equal(p, self._adapters[key])]
+        for key, parameter in trained.items():
+            parameter.data = self._adapters[key]
         total = 0.0
         for row in self._rows:
             logits = model(input_ids=torch.from_numpy(row.input_ids)[None], use_cache=False).logits[0, :-1]
             loss = torch.nn.functional.cross_entropy(logits.float(), torch.from_numpy(row.labels[1:]), reduction="sum")
-            loss.backward()
+            if loss.requires_grad:
+                loss.backward()
             total += loss.item()
-        return Outcome.of(total, trained)
+        if all(parameter.grad is None for parameter in trained.values()):
+            raise InputError(
+                f"No gradient reaches the adapters of {self._blueprint.config.model}, in plain PEFT either, so nothing "
+                "would train. Choose other `target_modules`, or another model."
+            )
+        outcome = Outcome.of(total, trained)
+        if outcome.distance(outcome) != 0:
+            raise ValueError("its gradients in plain PEFT are all zero or not finite")
+        return outcome
 
     def _watch_layer(self, network: Network, *call: Any) -> Any:
         result = network.run_layer(*call)

@@ -105,6 +105,12 @@ def _examine(blueprint: Blueprint, folder: Path) -> Verdict:
             notes.append(f"{_OFF[shortcut]}: on a tiny copy of this architecture it {fault}.")
         else:
             shortcuts = trial
+    if comparison.unread_by_peft:
+        modules = sorted({key.split(".lora_")[0].rpartition(".")[2] for key in comparison.unread_by_peft})
+        notes.append(
+            f"Plain PEFT does not load this architecture's adapters on {', '.join(modules)}. "
+            "Use the result through `loratune merge`, or leave those out of `target_modules`."
+        )
     return shortcuts, notes
 
 

@@ -32,7 +32,7 @@ class _Narrower:
     """Heads become few and `divisor` times narrower. What was a multiple of the hidden size stays that multiple."""
 
     def __init__(self, values: dict[str, Any], divisor: int, outer: "_Narrower | None") -> None:
-        self.values = values
+        self.values, self.wanted_divisor = values, divisor
         self.vocabulary: int = values.get("vocab_size") or (outer.vocabulary if outer else VOCABULARY)
         self.hidden: int = _first(values, _HIDDEN) or (outer.hidden if outer else 64)
         self.heads: int = _first(values, _HEADS) or (outer.heads if outer else max(1, self.hidden // 64))
@@ -41,6 +41,7 @@ class _Narrower:
         self.new_heads = min(self.heads, 4)
         divides = self.hidden % (self.heads * self.divisor) == 0 and width <= 512
         self.new_hidden = self.new_heads * width // self.divisor if divides else min(self.hidden, 128)
+        self.outer_hidden = (outer.hidden, outer.new_hidden) if outer else (0, 0)
         rope = str(values.get("rope_parameters") or values.get("rope_type") or "")
         self.keeps_positions: bool = any(kind in rope for kind in LENGTH_DEPENDENT_ROPE)
 
@@ -67,13 +68,15 @@ class _Narrower:
         if ceiling := next((top for pattern, top in _CEILINGS.items() if re.search(pattern, key)), None):
             return min(value, ceiling)
         if key in _HIDDEN or re.search(r"size|dim|width|channels|d_ssm", key):
+            if value == self.outer_hidden[0] != self.hidden:  # a tower's output, as wide as the text model
+                return self.outer_hidden[1]
             follows_hidden = value % self.hidden == 0 or "ssm" in key
             return value * self.new_hidden // self.hidden if follows_hidden else min(value, 64)
         return value
 
     def value(self, key: str, value: Any) -> Any:
         if isinstance(value, dict):
-            inner = _Narrower(value, self.divisor, self) if _first(value, _HIDDEN) else copy.copy(self)
+            inner = _Narrower(value, self.wanted_divisor, self) if _first(value, _HIDDEN) else copy.copy(self)
             inner.values = self.values | value if key.isdigit() else value  # one layer's entry overrides the rest
             return {name: inner.value(str(name), each) for name, each in value.items()}
         if key in ("short_factor", "long_factor") and value:
@@ -89,7 +92,7 @@ class _Narrower:
 
 
 def narrowed(values: dict[str, Any], divisor: int) -> dict[str, Any]:
-    narrower = _Narrower(values, divisor, None)
+    narrower = _Narrower(values | (values.get("text_config") or {}), divisor, None)
     return {key: narrower.value(key, value) for key, value in values.items()}
 
 
@@ -106,7 +109,7 @@ def shortened(values: dict[str, Any], depth: int, kept: int) -> dict[str, Any]:
         if isinstance(value, list) and re.search(r"(layers|_ids|idxs|indices|indexes)$", key):
             return [each for each in value if type(each) is not int or each < kept]
         if type(value) is int and key == "num_kv_shared_layers":  # counted from the end
-            return max(0, value - depth + kept)
+            return min(value, kept // 2)
         return min(value, kept) if type(value) is int and _DEPTH.fullmatch(key) else value
 
     return {key: cut(key, value) for key, value in values.items()}
