@@ -1,12 +1,16 @@
 """Activation memory, found by running one layer of each kind on tensors that have shapes and no data."""
 
+import hashlib
+import json
 import logging
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from functools import cache, cached_property
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +18,7 @@ import torch
 from torch import Tensor
 
 from loratune.data.store import Example
+from loratune.files import cache_dir, write_text
 from loratune.internals import dispatch_mode_class, fake_tensor_mode
 from loratune.kernels.support import Support, assuming
 from loratune.model.batch import Batch, BatchTensors, pack
@@ -97,6 +102,14 @@ def _quiet_fake_errors() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
+@cache
+def _code_digest() -> str:
+    package = Path(__file__).parents[1]
+    sources = sorted([*package.glob("model/*.py"), *package.glob("kernels/*.py"), Path(__file__)])
+    libraries = repr([version(name) for name in ("torch", "transformers")])
+    return hashlib.sha256(libraries.encode() + b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
 class Tracer:
     def __init__(self, blueprint: Blueprint, support: Support, data: DataShape) -> None:
         self._support, self._data = support, data
@@ -175,12 +188,33 @@ class Tracer:
         )
         return Activations(2 * hidden, hidden, kept, [2 * size for size in kept], tail, 3 * hidden, traced=False)
 
+    def _cache_file(self, tokens: int, slice_tokens: int | None) -> Path:
+        network, data = self.network, self._data
+        architecture = network.blueprint.model_config.to_dict() | {"_name_or_path": None}
+        units = [*network.outer_units, *network.layer_units]
+        shapes = [(name, tensor.shape) for unit in units for name, _, tensor in unit.small_tensors()]
+        formats = [slot.format for unit in units for slot in unit.slots]
+        settings = network.blueprint.dtype, network.shortcuts, network.lora, self._support
+        work = tokens, slice_tokens, data.longest, data.target_share
+        key = repr((architecture, shapes, formats, settings, work, _code_digest()))
+        return cache_dir("traces") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+
+    def _remembered(self, tokens: int, slice_tokens: int | None) -> Activations:
+        """A trace takes a second or two, so a second run reads the first one's."""
+        path = self._cache_file(tokens, slice_tokens)
+        with suppress(OSError, ValueError, TypeError):  # absent or damaged
+            return Activations(**json.loads(path.read_text()))
+        batch = _worst_batch(tokens, self._data, bool(self.network.lora.dropout))
+        try:
+            with _quiet_fake_errors(), self._mode, assuming(self._support), torch.enable_grad():
+                activations = self._trace(batch, slice_tokens)
+        except Exception:
+            return self._estimate(tokens)
+        with suppress(OSError):
+            write_text(path, json.dumps(asdict(activations)))
+        return activations
+
     def activations(self, tokens: int, slice_tokens: int | None) -> Activations:
         if (tokens, slice_tokens) not in self._results:
-            batch = _worst_batch(tokens, self._data, bool(self.network.lora.dropout))
-            try:
-                with _quiet_fake_errors(), self._mode, assuming(self._support), torch.enable_grad():
-                    self._results[tokens, slice_tokens] = self._trace(batch, slice_tokens)
-            except Exception:
-                self._results[tokens, slice_tokens] = self._estimate(tokens)
+            self._results[tokens, slice_tokens] = self._remembered(tokens, slice_tokens)
         return self._results[tokens, slice_tokens]

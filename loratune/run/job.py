@@ -90,7 +90,7 @@ def _release(model: Loaded) -> None:
     model.placement.close()
     for unit in (*model.network.outer_units, *model.network.layer_units):
         unit.unbind()
-    del model.placement, model.network
+    del unit, model.placement, model.network
     gc.collect()  # modules whose forward we replaced refer to themselves
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

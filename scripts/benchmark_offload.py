@@ -1,0 +1,126 @@
+"""Offloading at real sizes on a CPU, where the process stands for the card. Models come from random_model.py.
+
+fits MODEL 4GB   two steps under that max_memory: peak resident memory, and whether every adapter matrix moved
+long MODEL 12GB  the same for one step on one 32,768-token row
+gradients MODEL  every gradient with all layers on disk, against `single`
+streaming MODEL  resident weights against streaming from a cold page cache, with and without prefetching
+"""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+from loratune import FineTuner
+from loratune.placement.offload.streamer import Streamer
+from loratune.run.memory import peak_resident_bytes
+from loratune.run.preparation import Preparation
+from loratune.sizes import GB, parse_size
+
+
+def random_rows(count: int, length: int) -> list[dict]:
+    ids = torch.randint(3, 32000, (count, length), generator=torch.Generator().manual_seed(0))
+    return [{"input_ids": row} for row in ids.tolist()]
+
+
+def fits(arguments: argparse.Namespace, scratch: str, rows: list[dict], steps: int, **keys) -> dict:
+    keys |= {"max_memory": arguments.max_memory, "quantization": arguments.quantization, "output_dir": scratch}
+    tuner, seconds = FineTuner(arguments.model, dataset=rows, batch_size=len(rows), max_steps=steps, **keys), []
+    result = tuner.train(on_step=lambda line: seconds.append(round(line["seconds"], 1)))
+    peak = peak_resident_bytes()
+    # Adam's first moment is non-zero exactly where an update has moved the weights. A needs a second step.
+    with safe_open(result.output_dir / f"checkpoints/step-{steps}/optimizer.safetensors", "pt") as file:
+        names = file.keys()
+        moved = [bool(file.get_tensor(name).any()) for name in names if name.endswith("/exp_avg")]
+    plan = json.loads((result.output_dir / "plan.json").read_text())
+    return {
+        "strategy": plan["strategy"],
+        "peak_gb": round(peak / GB, 2),
+        "within": peak <= parse_size(arguments.max_memory),
+        "moved": f"{sum(moved)} of {len(moved)}",
+        "loss": result.metrics["loss"],
+        "seconds": seconds,
+    }
+
+
+def keep_layers_on_disk() -> None:
+    """Memory that holds two buffers also holds two layers, so no budget streams a model of only a few."""
+    planned = Preparation.plan
+
+    def plan(self, *args, **kwargs):
+        blueprint, plan = planned(self, *args, **kwargs)
+        tiers = plan.tiers and replace(plan.tiers, layer_homes=["disk"] * len(plan.tiers.layer_homes))
+        return blueprint, replace(plan, tiers=tiers)
+
+    Preparation.plan = plan
+
+
+def gradients(arguments: argparse.Namespace, scratch: str) -> dict:
+    keep_layers_on_disk()
+    states = []
+    for strategy in ("single", "offload"):
+        keys = {"batch_size": 2, "max_steps": 2, "micro_batch_tokens": 8, "learning_rate": 1e-3}
+        FineTuner(arguments.model, strategy=strategy, output_dir=f"{scratch}/{strategy}", **keys).train(
+            random_rows(4, 8)
+        )
+        states.append(safe_open(f"{scratch}/{strategy}/checkpoints/step-2/optimizer.safetensors", "pt"))
+    names = states[0].keys()
+    pairs = [[state.get_tensor(name) for state in states] for name in names if name.endswith("/exp_avg")]
+    return {"gradients": len(pairs), "worst_relative_error": max(float((a - b).norm() / a.norm()) for a, b in pairs)}
+
+
+def evict(folder: str) -> None:
+    for path in Path(folder).iterdir():
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def streaming(arguments: argparse.Namespace, scratch: str) -> dict:
+    keep_layers_on_disk()
+    fill, reading = Streamer._fill, []
+
+    def cold_fill(self, *args):
+        began = time.perf_counter()
+        buffer = fill(self, *args)
+        reading.append(time.perf_counter() - began)
+        evict(arguments.model)  # or backward would find the layers in the page cache
+        return buffer
+
+    Streamer._fill, seconds = cold_fill, {}
+    os.sync()
+    for name, strategy in (("resident", "single"), ("prefetching", "offload"), ("no_prefetching", "offload")):
+        Streamer.prefetch, steps = name != "no_prefetching", []
+        reading.clear()
+        evict(arguments.model)
+        tuner = FineTuner(arguments.model, strategy=strategy, batch_size=1, output_dir=f"{scratch}/{name}")
+        tuner.train(random_rows(4, arguments.tokens), on_step=lambda line, steps=steps: steps.append(line["seconds"]))
+        seconds[name] = statistics.median(steps[1:])
+    shares = {f"{name}_share": seconds["resident"] / own for name, own in seconds.items() if name != "resident"}
+    return {**seconds, **shares, "reading_over_computing": sum(reading) / 4 / seconds["resident"]}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("check", choices=("fits", "long", "gradients", "streaming"))
+    parser.add_argument("model")
+    parser.add_argument("max_memory", nargs="?")
+    parser.add_argument("--tokens", type=int, default=8)
+    parser.add_argument("--quantization", default="none")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.check == "fits":
+            figures = fits(arguments, folder, random_rows(1, arguments.tokens), 2)
+        elif arguments.check == "long":
+            figures = fits(arguments, folder, random_rows(1, 32768), 1, max_length=32768)
+        else:
+            figures = {"gradients": gradients, "streaming": streaming}[arguments.check](arguments, folder)
+    print(json.dumps(figures))
+    sys.exit(not figures.get("within", True))

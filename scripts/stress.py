@@ -1,0 +1,116 @@
+"""SIGKILL runs at random moments, half of them inside a save, and run the same command again.
+
+Each finished run must be bit-identical to an uninterrupted one on the same placement, with dropout on.
+With --flat, one long run shows instead whether memory and open files stay flat.
+"""
+
+import argparse
+import json
+import multiprocessing
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from loratune import FineTuner
+from loratune.terminal import log
+
+KEYS = {"batch_size": 3, "save_steps": 2, "lora_dropout": 0.1, "learning_rate": 1e-3, "micro_batch_tokens": 64}
+
+
+def _train(keys: dict) -> None:
+    log.setLevel("WARNING")
+    FineTuner(**keys).train()
+
+
+def _steps(folder: Path) -> list[int]:
+    path = folder / "metrics.jsonl"
+    return [json.loads(line)["step"] for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def _kill(process: multiprocessing.Process, chance: random.Random) -> None:
+    """Either the user's process or, where there are any, one worker. Nothing may be left running."""
+    family = psutil.Process(process.pid).children(recursive=True)
+    workers = [child for child in family if not child.children()]
+    (chance.choice(workers) if workers and chance.random() < 0.3 else process).kill()
+    process.join(60)
+    _, alive = psutil.wait_procs(family, timeout=0)
+    deadline = time.monotonic() + 60
+    while alive := [child for child in alive if _is_running(child)]:
+        assert time.monotonic() < deadline, f"left behind: {alive}"
+        time.sleep(0.05)
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def kill_and_resume(scratch: Path, keys: dict, kills: int, seed: int) -> tuple[Path, Path, int]:
+    """The interrupted run's folder, the uninterrupted one's, and the kills that met a live run."""
+    context = multiprocessing.get_context("forkserver")  # imports once, not once a kill
+    context.set_forkserver_preload(["loratune.tuner", "transformers.models.llama.modeling_llama"])
+    chance, folder, expected, landed = random.Random(seed), scratch / "killed", scratch / "whole", 0
+    for number in range(kills):
+        target = len(_steps(folder)) + chance.randint(1, 3)
+        process = context.Process(target=_train, args=[KEYS | keys | {"output_dir": str(folder)}])
+        process.start()
+        while process.is_alive() and len(_steps(folder)) < target:
+            time.sleep(0.01)
+        while number % 2 and process.is_alive() and not any((folder / "checkpoints").glob(".partial-*")):
+            time.sleep(0.0002)
+        time.sleep(chance.random() * (0.002 if number % 2 else 0.05))
+        if process.is_alive():
+            _kill(process, chance)
+            landed += 1
+    for output in (folder, expected):
+        FineTuner(**KEYS | keys | {"output_dir": output}).train()
+    assert _steps(folder) == list(range(1, keys["max_steps"] + 1))
+    return folder, expected, landed
+
+
+def flat(keys: dict, steps: int) -> None:
+    def report(line: dict) -> None:
+        if line["step"] % (steps // 10) == 0:
+            process = psutil.Process()
+            print({"step": line["step"], "resident_mb": process.memory_info().rss >> 20, "files": process.num_fds()})
+
+    FineTuner(**KEYS | keys | {"max_steps": steps, "save_steps": 50}).train(on_step=report)
+
+
+def main(arguments: argparse.Namespace, scratch: Path) -> None:
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    from tests import reference
+
+    model = reference.tiny_model(scratch / "model")
+    keys = {"model": model, "dataset": reference.write_rows(scratch / "rows.jsonl", reference.token_rows())}
+    if arguments.flat:
+        return flat(keys | {"output_dir": scratch / "flat"}, 2000)
+    placements = [
+        ({"strategy": "single"}, 0.42),
+        ({"strategy": "offload", "max_host_memory": "1GB", "quantization": "int8", "offload_dir": str(scratch)}, 0.42),
+        ({"strategy": "ddp", "devices": 2}, 0.08),
+        ({"strategy": "fsdp", "devices": 2}, 0.08),
+    ]
+    for placement, share in placements:
+        kills = round(arguments.kills * share)
+        own = keys | placement | {"max_steps": 5 * kills + 10}
+        *folders, landed = kill_and_resume(scratch / placement["strategy"], own, kills, arguments.seed)
+        same = len({(folder / "adapter_model.safetensors").read_bytes() for folder in folders}) == 1
+        print({"strategy": placement["strategy"], "kills": landed, "bit_identical": same}, flush=True)
+        assert same
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--flat", action="store_true")
+    log.setLevel("WARNING")
+    with tempfile.TemporaryDirectory() as folder:
+        main(parser.parse_args(), Path(folder))

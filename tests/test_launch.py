@@ -1,0 +1,158 @@
+"""Workers that loratune starts itself: from a script, the command line and a notebook, and when things go wrong."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import nbformat
+import psutil
+import pytest
+import torch
+from nbclient import NotebookClient
+
+from loratune import FineTuner, RunError
+from loratune.errors import Stopped
+from loratune.launch import training
+from loratune.model.network import Network
+from loratune.run.loop import train_job
+from tests.runs import adapter_bytes, assert_close_adapters, lines, living
+
+KEYS = dict(batch_size=5, max_steps=6, learning_rate=1e-3, dtype="fp32", micro_batch_tokens=100)
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(tiny, tmp_path_factory):
+    return (
+        FineTuner(tiny.model, adapter=tiny.adapter, output_dir=tmp_path_factory.mktemp("whole"), **KEYS)
+        .train(tiny.rows)
+        .output_dir
+    )
+
+
+def faulty(job, group, caller):
+    """Runs in a worker, in place of train_job."""
+    forward, fault = Network.forward, os.environ["FAULT"]
+
+    def patched(self, batch):
+        step = (batch.dropout_seed or (0, 0))[1]
+        if fault == "slow" and step:
+            time.sleep(0.3)
+        if fault == "error" and step == 2 and group.rank == 1:
+            raise ValueError("the real cause")
+        if fault == "memory" and step == 4 and group.rank == 1 and not job.plan.recomputed_layers:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return forward(self, batch)
+
+    Network.forward = patched
+    return train_job(job, group, caller)
+
+
+@pytest.fixture
+def train(tiny, tmp_path, monkeypatch):
+    def train(fault, on_step=None, **keys):
+        with monkeypatch.context() as patch:
+            patch.setenv("FAULT", fault)
+            if fault:
+                patch.setattr(training, "train_job", faulty)
+            tuner = FineTuner(tiny.model, adapter=tiny.adapter, output_dir=tmp_path / "out", **KEYS | keys)
+            return tuner.train(tiny.rows, on_step=on_step)
+
+    return train
+
+
+def test_a_run_moves_from_ddp_to_offload_to_fsdp(train, uninterrupted):
+    def stop(line):
+        if not stop.sent:
+            stop.sent = True
+            signal.raise_signal(signal.SIGTERM)
+
+    for fault, keys in (("slow", {"strategy": "ddp", "devices": 3}), ("", {"strategy": "offload"})):
+        stop.sent = False
+        with pytest.raises(Stopped, match="saved at step [1-5]"):
+            train(fault, stop, **keys)
+    result = train("", strategy="fsdp", devices=2)
+    assert [line["step"] for line in lines(result.output_dir)] == [1, 2, 3, 4, 5, 6]
+    assert_close_adapters(result.output_dir, uninterrupted)
+
+
+def test_a_workers_real_error_is_shown_once_and_all_stop(train):
+    family, seen = [], []
+
+    def note(line):
+        family.extend(psutil.Process().children(recursive=True))
+        seen.append(time.monotonic())
+
+    with pytest.raises(RunError) as caught:
+        train("error", note, devices=2)
+    assert str(caught.value).count("ValueError: the real cause") == 1 and time.monotonic() - seen[0] < 30
+    time.sleep(1)
+    assert len(family) >= 3 and not [process for process in living(family) if "loratune" in " ".join(process.cmdline())]
+
+
+def test_ranks_that_run_out_of_memory_start_again_leaner(train, uninterrupted, said):
+    result = train("memory", devices=2, save_steps=1, micro_batch_tokens=1)
+    assert "Starting again from the last checkpoint" in said.text and "step-3" in said.text
+    assert_close_adapters(result.output_dir, uninterrupted)
+
+
+SCRIPT = """
+import sys, torch
+from omegaconf import OmegaConf
+from loratune import FineTuner
+
+print("top level")
+
+class Sorting(torch.utils.data.Dataset):
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        numbers = torch.randint(3, 13, (4,), generator=torch.Generator().manual_seed(index))
+        ids = torch.cat([numbers, numbers.sort().values])
+        return {"input_ids": ids, "labels": torch.where(torch.arange(8) < 4, -100, ids)}
+
+keys = OmegaConf.create({"model": sys.argv[1], "devices": 2, "max_steps": 9, "eval_steps": 3, "learning_rate": 3e-3})
+FineTuner(**keys).train(Sorting(), eval_dataset=Sorting(), on_step=lambda line: print("step", line["step"]))
+"""
+
+
+def test_a_plain_script_with_no_main_guard(tiny, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    done = subprocess.run(
+        [sys.executable, "train.py", tiny.model], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+    assert done.stdout.splitlines() == ["top level", *(f"step {step}" for step in range(1, 10))]
+    losses = [line["eval_loss"] for line in lines(tmp_path / "out", "eval_loss")]
+    assert len(losses) == 3 and losses == sorted(losses, reverse=True)
+    assert json.loads((tmp_path / "out/plan.json").read_text())["strategy"] == "ddp"
+
+
+def test_killing_the_parent_leaves_no_process_and_the_run_resumes_bit_for_bit(tiny, tmp_path):
+    from stress import kill_and_resume
+
+    keys = {"model": tiny.model, "dataset": tiny.data, "devices": 2, "max_steps": 40}
+    folder, expected, kills = kill_and_resume(tmp_path, keys, kills=1, seed=0)
+    assert kills == 1 and adapter_bytes(folder) == adapter_bytes(expected)
+
+
+def test_kills_inside_saves(tiny, tmp_path):
+    from stress import kill_and_resume
+
+    keys = {"model": tiny.model, "dataset": tiny.data, "max_steps": 40}
+    folder, expected, kills = kill_and_resume(tmp_path, keys, kills=2, seed=0)
+    assert kills == 2 and adapter_bytes(folder) == adapter_bytes(expected)
+
+
+def test_a_notebook_trains_on_two_processes_twice(tiny, tmp_path):
+    cell = (
+        "from loratune import FineTuner\nsteps = []\n"
+        f"tuner = FineTuner({tiny.model!r}, devices=2, max_steps=2, overwrite=True)\n"
+        f"tuner.train({tiny.rows!r}, on_step=steps.append)\n"
+        "assert len(steps) == 2 and steps[1]['loss'] < steps[0]['loss']\nprint('trained')"
+    )
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for _ in range(2)])
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    assert ["trained\n" in [output.get("text") for output in own.outputs] for own in notebook.cells] == [True, True]
