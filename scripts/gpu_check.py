@@ -212,7 +212,9 @@ def parity(bench: Bench, strategy: str, dtype: str, quantization: str) -> Result
 
         for name, weight in model.named_parameters():
             if "base_layer" in name:
-                weight.data = dequantize_4bit(*quantize_4bit(weight.data, blocksize=64, quant_type="nf4"))
+                # As one row: on a CPU, bitsandbytes dequantizes wrongly where a block straddles rows.
+                quantized = quantize_4bit(weight.data.view(1, -1), blocksize=64, quant_type="nf4")
+                weight.data = dequantize_4bit(*quantized).view(weight.shape)
     model.save_pretrained(work / "start")
     expected = plain_steps(model, rows, 1, steps)
     model.save_pretrained(work / "expected")

@@ -121,6 +121,7 @@ if __name__ == "__main__":
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int)
+    parser.add_argument("--positions", type=int, default=4096)
     parser.add_argument("--form", choices=("safetensors", "bin", "nf4"), default="safetensors")
     arguments = parser.parse_args()
-    write_model(arguments.folder, llama_config(arguments.shape, arguments.layers), arguments.form)
+    write_model(arguments.folder, llama_config(arguments.shape, arguments.layers, arguments.positions), arguments.form)

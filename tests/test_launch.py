@@ -156,3 +156,31 @@ def test_a_notebook_trains_on_two_processes_twice(tiny, tmp_path):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for _ in range(2)])
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     assert ["trained\n" in [output.get("text") for output in own.outputs] for own in notebook.cells] == [True, True]
+
+
+def test_srun_joins_over_nccl_on_the_tasks_own_card(monkeypatch):
+    from unittest import mock
+
+    from loratune.hardware import detect_launcher
+    from loratune.launch import joining
+
+    slurm = {
+        "STEP_NUM_TASKS": 4,
+        "STEP_NUM_NODES": 2,
+        "PROCID": 3,
+        "LOCALID": 1,
+        "STEP_NODELIST": "n[1-2]",
+        "JOB_ID": 7,
+    }
+    monkeypatch.setattr(joining.subprocess, "check_output", lambda *_, **__: "n1\nn2\n")
+    monkeypatch.setattr(joining, "join_group", joining.join_group.__wrapped__)
+    with (
+        mock.patch.dict(os.environ, {f"SLURM_{key}": str(value) for key, value in slurm.items()}),
+        mock.patch.object(joining, "dist", **{"is_initialized.return_value": False}) as dist,
+        mock.patch.object(torch.cuda, "set_device") as set_device,
+    ):
+        group = joining.join(detect_launcher(), ["cuda:0", "cuda:1"])
+        assert (os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]) == ("n1", "20007")
+    set_device.assert_called_once_with("cuda:1")
+    dist.init_process_group.assert_called_once_with("nccl", rank=3, world_size=4, timeout=mock.ANY)
+    assert (group.rank, group.size, group.local_rank) == (3, 4, 1)

@@ -6,9 +6,22 @@ import subprocess
 import sys
 
 import pytest
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
 from loratune import FineTuner
-from tests.reference import assert_same_step, moved_adapter, one_step_keys, our_step, peft_step, stored_step, tiny_model
+from tests.reference import (
+    VOCAB,
+    assert_same_step,
+    moved_adapter,
+    one_step_keys,
+    our_step,
+    peft_step,
+    stored_step,
+    tiny_model,
+    token_rows,
+    write_rows,
+)
 from tests.runs import assert_close_adapters, lines
 
 RANKS = ["-m", "tests.ranks"]
@@ -46,10 +59,23 @@ def experts(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def three_ranks(tiny, tmp_path_factory):
+def variants(tmp_path_factory):
+    """Keys for rsLoRA, the 8-bit optimizer and new tokens, which the rows use, on an NF4 base."""
+    folder = tmp_path_factory.mktemp("variants")
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCAB)}, unk_token="w1"))
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0").save_pretrained(folder / "model")
+    rows = [{"input_ids": [*row["input_ids"], VOCAB, 5, VOCAB + 1]} for row in token_rows()]
+    keys = {"model": tiny_model(folder / "model", num_hidden_layers=2), "dataset": write_rows(folder / "r.jsonl", rows)}
+    keys |= {"use_rslora": True, "optimizer": "adamw_8bit", "lora_r": 64, "new_tokens": ["<a>", "<b>"], "adapter": None}
+    return keys | {"quantization": "nf4", "dtype": "fp32", "max_steps": 3}
+
+
+@pytest.fixture(scope="module")
+def three_ranks(tiny, variants, tmp_path_factory):
     folder = tmp_path_factory.mktemp("three")
+    cases = parity_cases(tiny) | {f"{own}-variants": variants | {"strategy": own} for own in ("ddp", "fsdp")}
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", f"--master-port={free_port()}"]
-    subprocess.run([*command, *RANKS, write_cases(tiny, folder, parity_cases(tiny))], check=True, timeout=600)
+    subprocess.run([*command, *RANKS, write_cases(tiny, folder, cases)], check=True, timeout=600)
     return folder
 
 
@@ -125,6 +151,17 @@ def test_each_of_three_ranks_holds_a_third(three_ranks, quantization):
     assert [rank["share"] for rank in measured(three_ranks, f"fsdp-{quantization}")] == pytest.approx(
         [1 / 3] * 3, abs=0.01
     )
+
+
+def test_variants_train_alike_on_every_placement(three_ranks, variants, tmp_path):
+    FineTuner(**variants, output_dir=tmp_path / "single").train()
+    FineTuner(**variants, strategy="device_map", devices=2, output_dir=tmp_path / "split").train()
+    expected = [line[key] for line in lines(tmp_path / "single") for key in ("loss", "grad_norm")]
+    assert expected[4] < expected[0]
+    for folder in (tmp_path / "split", three_ranks / "ddp-variants", three_ranks / "fsdp-variants"):
+        assert [line[key] for line in lines(folder) for key in ("loss", "grad_norm")] == pytest.approx(
+            expected, rel=1e-3
+        )
 
 
 def test_an_accelerate_fsdp_config_is_honoured(tiny, tmp_path):

@@ -46,7 +46,7 @@ class _Search:
     def _options(self, strategy: str) -> Iterator[Work]:
         """Ways to do a step's work, fastest first. The last is the leanest."""
         asked, longest = self.problem.blueprint.config.micro_batch_tokens, self.problem.data.longest
-        ladder = (1024, 256) if self.problem.devices.on_cpu else (8192, 4096, 2048, 512)
+        ladder = (2048, 1024, 256) if self.problem.devices.on_cpu else (8192, 4096, 2048, 512)
         budgets = list(dict.fromkeys(max(longest, each) for each in ladder)) if asked == "auto" else [asked]
         # FSDP gathers every layer for every micro-batch, so there a large one is worth recomputing for.
         efficient = 1 if strategy == "fsdp" else max(1, len(budgets) - 1)
