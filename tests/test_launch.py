@@ -184,3 +184,20 @@ def test_srun_joins_over_nccl_on_the_tasks_own_card(monkeypatch):
     set_device.assert_called_once_with("cuda:1")
     dist.init_process_group.assert_called_once_with("nccl", rank=3, world_size=4, timeout=mock.ANY)
     assert (group.rank, group.size, group.local_rank) == (3, 4, 1)
+
+
+def test_evaluate_and_generate_work_in_the_caller_after_fsdp(tmp_path):
+    from transformers import AutoTokenizer
+
+    from tests.reference import tiny_model
+
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = tiny_model(tmp_path / "model", num_hidden_layers=2, initializer_range=0.3)
+    tokenizer.train_new_from_iterator(["red green sky grass"], 300).save_pretrained(model)
+    rows = [{"prompt": "rose", "completion": "red"}, {"prompt": "grass", "completion": "green"}]
+    keys = {"strategy": "fsdp", "devices": 2, "learning_rate": 5e-3, "max_steps": 60, "dtype": "fp32"}
+    tuner = FineTuner(model, output_dir=tmp_path / "out", **keys)
+    result = tuner.train(rows, eval_dataset=rows)
+    assert [sample["after"] for sample in json.loads((tmp_path / "out/samples.json").read_text())] == ["red", "green"]
+    assert tuner.evaluate()["eval_loss"] == pytest.approx(result.metrics["eval_loss"], rel=1e-4)
+    assert tuner.generate("grass") == "green"
