@@ -19,3 +19,8 @@ def format_size(count: float) -> str:
         if abs(count) >= unit:
             return f"{count / unit:.1f} {name}"
     return f"{count:.0f} B"
+
+
+def pinned_size(size: int, on_cpu: bool) -> int:
+    """What a host buffer takes: torch's pinned allocator, used beside a GPU, rounds up to a power of two."""
+    return size if on_cpu or not size else 1 << (size - 1).bit_length()

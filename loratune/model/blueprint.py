@@ -53,6 +53,10 @@ class Blueprint:
         return stored or wanted
 
     @property
+    def quantizes_on_load(self) -> bool:
+        return self.config.quantization != "none" and not stored_quantization(self.model_config)
+
+    @property
     def vocab_size(self) -> int:
         return max([self.text_config.vocab_size, *(index + 1 for index in self.new_token_ids)])
 

@@ -5,13 +5,9 @@ from dataclasses import replace
 from loratune.model.prequantized import stored_quantization
 from loratune.plan.footprints import PROCESS_BYTES, Problem, Work, make, memory, roomiest
 from loratune.plan.plan import Plan, Tiers
+from loratune.sizes import pinned_size
 
 _GOLDEN_RATIO = 0.6180339887
-
-
-def _pinned(size: int, on_cpu: bool) -> int:
-    """torch's pinned allocator rounds up to a power of two."""
-    return size if on_cpu or not size else 1 << (size - 1).bit_length()
 
 
 def _fill(homes: list[str], tier: str, sizes: list[int], room: int) -> int:
@@ -59,18 +55,18 @@ def offload(problem: Problem, work: Work) -> Plan:
         on_device = inputs if inputs <= spare // 2 else max(0, min(spare, spare // 2 if on_cpu else 2 * step_hidden))
     spare = int(spare - 0.03 * (working + on_device) - on_device)
 
-    homes, staging = ["disk"] * layers, 0 if on_cpu else _pinned(size.largest_layer, on_cpu) + reading
+    homes, staging = ["disk"] * layers, 0 if on_cpu else pinned_size(size.largest_layer, on_cpu) + reading
     if on_cpu:  # one memory serves both tiers, so there is a RAM tier only on request
         host_room = max(0, min(config.max_host_memory or 0, spare))
         spare -= host_room
     else:
         host_room = max(0, int(devices.host_budget * 0.9) - PROCESS_BYTES - staging)
     weights += _fill(homes, "device", sizes, spare)
-    on_host = min(_pinned(each.hidden, on_cpu) * work.count * layers if inputs > on_device else 0, host_room // 2)
-    host = on_host + _fill(homes, "host", [_pinned(own, on_cpu) for own in sizes], host_room - on_host)
+    on_host = min(pinned_size(each.hidden, on_cpu) * work.count * layers if inputs > on_device else 0, host_room // 2)
+    host = on_host + _fill(homes, "host", [pinned_size(own, on_cpu) for own in sizes], host_room - on_host)
     spilled = inputs - on_device
     on_disk = max(
-        0, spilled + (2 * step_hidden if spilled else 0) - on_host * each.hidden // _pinned(each.hidden, on_cpu)
+        0, spilled + (2 * step_hidden if spilled else 0) - on_host * each.hidden // pinned_size(each.hidden, on_cpu)
     )
     if set(homes) == {"device"}:
         buffers -= 2 * size.largest_layer + reading * on_cpu
@@ -78,9 +74,7 @@ def offload(problem: Problem, work: Work) -> Plan:
     streamed = sum(own for own, home in zip(sizes, homes, strict=True) if home != "device")
     passes = 2 if blueprint.shortcuts.replay else 2 * work.count
     moved = passes * streamed + 3 * spilled + work.count * size.tables // 2 * tables_on_disk
-    cached = (
-        size.layer_matrices if config.quantization != "none" and not stored_quantization(blueprint.model_config) else 0
-    )
+    cached = size.layer_matrices if blueprint.quantizes_on_load else 0
     used = memory(weights, trained, working + on_device, buffers + host * on_cpu)
     plan = make("offload", problem, replace(work, recomputed=0 if keep_graphs else layers), used, names, budget)
     return replace(

@@ -51,7 +51,7 @@ class Preparation:
     def plan(self, hardware: Hardware, data: DataShape | None, **changes: Any) -> tuple[Blueprint, Plan]:
         config = self.config.replace(**changes)
         dtype, storage_dtype = choose_precision(config, self.unplaced.model_config, hardware)
-        assert self._weight_names
+        _ = self._weight_names  # its refusals come before the slower self-check
         blueprint = replace(self.unplaced, config=config, dtype=dtype, storage_dtype=storage_dtype)
         shortcuts, notes = check_architecture(blueprint)
         blueprint = replace(blueprint, shortcuts=shortcuts)

@@ -13,7 +13,6 @@ from loratune.errors import InputError
 from loratune.files import cache_dir, free_disk_bytes
 from loratune.model.batch import Batch, recomputed
 from loratune.model.network import Network
-from loratune.model.prequantized import stored_quantization
 from loratune.model.weights import Weights
 from loratune.placement.group import Group
 from loratune.placement.offload.cache import LayerCache
@@ -48,8 +47,7 @@ class Offload(Placement):
     def load(self, model: Network, weights: Weights) -> None:
         config, device = model.blueprint.config, self._lane.device
         self._model, self._folder = model, Path(config.offload_dir or cache_dir("offload"))
-        quantizes = config.quantization != "none" and not stored_quantization(model.blueprint.model_config)
-        cache = LayerCache(self._folder, weights, device) if quantizes else None
+        cache = LayerCache(self._folder, weights, device) if model.blueprint.quantizes_on_load else None
         self._check_disk(model, weights, cache)
 
         load_resident(model.rest, weights, device)

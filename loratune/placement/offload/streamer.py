@@ -28,7 +28,6 @@ class Streamer:
         self._coming: dict[int, Future[Tensor]] = {}
         self._held: tuple[int, Tensor, int] | None = None  # layer, buffer, and its users before it was bound
         self._reader = ThreadPoolExecutor(1, "loratune-reader")
-        self.moved_bytes = 0
 
     def _fill(self, index: int, buffer: Tensor, after: Any) -> Tensor:
         source, size = self._sources[index], self._units[index].nbytes
@@ -39,7 +38,6 @@ class Streamer:
         else:
             source(self._staging[:size])
             self._lane.upload(self._staging[:size], buffer[:size], after)
-        self.moved_bytes += size
         return buffer
 
     def _request(self, index: int) -> None:
