@@ -2,21 +2,26 @@
 
     python scripts/benchmark.py gsm8k.jsonl --sides trl loratune
     python scripts/benchmark.py gsm8k.jsonl --model 7b-width --steps 2 --sides trl-int8 trl loratune-int8
+    python scripts/benchmark.py gsm8k.jsonl --row-length 2048 --batch 1 --steps 1 --splits 1 --repeats 1
 
-Both sides get the same token ids and labels, steps and malloc settings. The first step is not timed.
+Both sides get the same token ids and labels, steps and malloc settings. The first step is not timed. loratune's first
+run starts with empty caches. With --row-length, examples are joined into rows of that length, both sides recompute
+every layer, and malloc gives memory back at once, so that the peak follows the tensors that are alive.
 """
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCH = 16
+MB, GB = 2**20, 2**30
 
 
 def best_dtype():
@@ -28,14 +33,24 @@ def best_dtype():
     return device, torch.bfloat16 if support(device).bf16 else torch.float32
 
 
-def run_loratune(job: dict, on_step) -> None:
+def run_loratune(job: dict, on_loaded, on_step) -> None:
     from loratune import FineTuner
+    from loratune.run.loop import Loop
 
-    keys = {"batch_size": BATCH, "quantization": job["quantization"], "output_dir": job["scratch"], "devices": 1}
-    FineTuner(job["model"], sample_replies=0, **keys).train(job["rows"], on_step=lambda _: on_step())
+    def start(loop, own_job, model, caller, start=Loop.__init__):
+        if job["recompute"]:  # no key asks for it: the plan recomputes only what does not fit
+            model.follow(replace(model.plan, recomputed_layers=len(model.network.layers)))
+        on_loaded()
+        start(loop, own_job, model, caller)
+
+    Loop.__init__ = start
+    keys = {"batch_size": job["batch"], "quantization": job["quantization"], "output_dir": job["scratch"], "devices": 1}
+    FineTuner(job["model"], sample_replies=0, max_length=job["longest"], **keys).train(
+        job["rows"], on_step=lambda _: on_step()
+    )
 
 
-def run_trl(job: dict, on_step) -> None:
+def run_trl(job: dict, on_loaded, on_step) -> None:
     import torch
     from datasets import Dataset
     from peft import LoraConfig
@@ -45,10 +60,13 @@ def run_trl(job: dict, on_step) -> None:
     from loratune.run.memory import set_malloc_thresholds
 
     class Timer(TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            on_loaded()
+
         def on_step_end(self, *args, **kwargs):
             on_step()
 
-    set_malloc_thresholds(2**30, 2**31 - 1)
+    set_malloc_thresholds(GB, 2 * GB - 1)
     device, dtype = best_dtype()
     quantized = {
         "int8": {"load_in_8bit": True},
@@ -59,13 +77,13 @@ def run_trl(job: dict, on_step) -> None:
     settings = SFTConfig(
         job["scratch"],
         per_device_train_batch_size=job["split"],
-        gradient_accumulation_steps=BATCH // job["split"],
+        gradient_accumulation_steps=job["batch"] // job["split"],
         train_sampling_strategy="sequential",
         num_train_epochs=1,
-        gradient_checkpointing=False,
+        gradient_checkpointing=job["recompute"],
         bf16=dtype == torch.bfloat16,
         use_cpu=device.type == "cpu",
-        max_length=2048,
+        max_length=None,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
@@ -82,35 +100,46 @@ def run_trl(job: dict, on_step) -> None:
 
 
 def child(job: dict) -> None:
-    ends = []
-
-    def on_step() -> None:
-        import torch
-
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        ends.append(time.time())
-
-    (run_trl if job["tool"] == "trl" else run_loratune)(job, on_step)
+    import psutil
     import torch
 
-    from loratune.run.memory import peak_resident_bytes
+    from loratune.run.memory import peak_resident_bytes, set_malloc_thresholds
 
-    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak_resident_bytes()
-    print(json.dumps({"ends": ends, "peak": peak}))
+    on_card, ends, loaded = torch.cuda.is_available(), [], []
+
+    def on_loaded() -> None:
+        if job["recompute"]:
+            set_malloc_thresholds(MB // 8, MB // 8)
+        if on_card:
+            torch.cuda.reset_peak_memory_stats()
+        else:
+            Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of loading
+        loaded.append(torch.cuda.memory_allocated() if on_card else psutil.Process().memory_info().rss)
+
+    def on_step() -> None:
+        if on_card:
+            torch.cuda.synchronize()
+        ends.append((time.time(), torch.cuda.max_memory_allocated() if on_card else peak_resident_bytes()))
+
+    (run_trl if job["tool"] == "trl" else run_loratune)(job, on_loaded, on_step)
+    print(json.dumps({"ends": [end for end, _ in ends], "peak": ends[-1][1], "loaded": loaded[0]}))
 
 
-def measure(job: dict, step_tokens: list[int]) -> dict:
+def measure(job: dict, step_tokens: list[int], cache: Path) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
         began = time.time()
         command = [sys.executable, __file__, "--child", json.dumps({**job, "scratch": scratch})]
-        done = subprocess.run(command, capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"LORATUNE_CACHE": str(cache)})
     if done.returncode:
         sys.exit(f"{job['tool']} failed:\n{done.stderr[-2000:]}")
     result = json.loads(done.stdout.splitlines()[-1])
     ends = result["ends"]
-    speed = sum(step_tokens[1 : len(ends)]) / (ends[-1] - ends[0])
-    return {"tokens_per_second": speed, "peak_gb": result["peak"] / 2**30, "seconds_to_first_step": ends[0] - began}
+    return {
+        "tokens_per_second": sum(step_tokens[1 : len(ends)]) / (ends[-1] - ends[0]),
+        "peak_gb": result["peak"] / GB,
+        "above_weights_gb": (result["peak"] - result["loaded"]) / GB,
+        "seconds_to_first_step": ends[0] - began,
+    }
 
 
 def product_limit(int8: bool) -> float:
@@ -135,23 +164,34 @@ def product_limit(int8: bool) -> float:
 
 def write_rows(arguments: argparse.Namespace, model: str, path: Path) -> tuple[list[dict], list[int]]:
     """The rows, and the order in which loratune's steps take them."""
+    import numpy as np
+
     from loratune import FineTuner
     from loratune.data.steps import Steps
     from loratune.run.preparation import Preparation
 
-    config = FineTuner(SMALL, dataset=arguments.dataset, max_examples=BATCH * (arguments.steps + 1)).config
+    count, length = arguments.batch * (arguments.steps + 1), arguments.row_length
+    keys = {"dataset": arguments.dataset, "batch_size": arguments.batch, "max_examples": None if length else count}
+    config = FineTuner(SMALL, **keys).config
     examples, _ = Preparation(config).examples()
-    vocab, rows = Preparation(config.replace(model=model)).unplaced.vocab_size, []
-    for ids, labels in map(examples.__getitem__, range(len(examples))):
-        labels = [label if label < 0 else label % vocab for label in labels.tolist()]
-        rows.append({"input_ids": (ids % vocab).tolist(), "labels": labels})
+    pairs = list(map(examples.__getitem__, range(len(examples))))
+    if length:
+        joined = (
+            np.concatenate(column)[: count * length].reshape(count, length) for column in zip(*pairs, strict=True)
+        )
+        pairs = list(zip(*joined, strict=True))
+    vocab = Preparation(config.replace(model=model)).unplaced.vocab_size
+    rows = [
+        {"input_ids": (ids % vocab).tolist(), "labels": np.where(labels < 0, labels, labels % vocab).tolist()}
+        for ids, labels in pairs
+    ]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     steps = Steps(config, len(rows))
     return rows, [index for step in range(steps.total) for index in steps.examples(step + 1)]
 
 
-def ideal_seconds(model: str, rows: list[dict], int8: bool) -> float:
-    """4 FLOPs for each frozen matrix parameter and each token that passes through it, at the measured limit."""
+def needed_flops(model: str, rows: list[dict]) -> tuple[int, int]:
+    """In the layers and in the head: 4 for each frozen matrix parameter and each token that passes through it."""
     from loratune import FineTuner
     from loratune.model.network import Network
     from loratune.run.preparation import Preparation
@@ -162,7 +202,7 @@ def ideal_seconds(model: str, rows: list[dict], int8: bool) -> float:
     last_mlp, head = network.layer_units[-1].name + ".mlp", network.table_units[-1].slots[0].format
     slots = [slot for unit in network.layer_units for slot in unit.slots]
     layers = sum(s.format.rows * s.format.columns * (targets if s.name.startswith(last_mlp) else tokens) for s in slots)
-    return 4 * layers / product_limit(int8) + 4 * head.rows * head.columns * targets / product_limit(False)
+    return 4 * layers, 4 * head.rows * head.columns * targets
 
 
 def main(arguments: argparse.Namespace, scratch: Path) -> None:
@@ -170,37 +210,43 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
 
     from loratune.hardware import cpu_flags
 
-    model = (
-        str(write_model(scratch / "model", llama_config("7b", 4))) if arguments.model == "7b-width" else arguments.model
-    )
-    rows, order = write_rows(arguments, model, scratch / "rows.jsonl")
-    step_tokens = [sum(len(rows[i]["input_ids"]) for i in order[at : at + BATCH]) for at in range(0, len(order), BATCH)]
+    model, batch, data = arguments.model, arguments.batch, scratch / "rows.jsonl"
+    if model == "7b-width":
+        model = str(write_model(scratch / "model", llama_config("7b", 4, 8192)))
+    rows, order = write_rows(arguments, model, data)
+    step_tokens = [sum(len(rows[i]["input_ids"]) for i in order[at : at + batch]) for at in range(0, len(order), batch)]
+    in_layers, in_head = needed_flops(model, [rows[index] for index in order[batch:]])
     print(f"{best_dtype()[0]}, with {sorted(cpu_flags() & {'avx2', 'avx512f', 'avx512_bf16', 'avx512_vnni'})}")
-    jobs = {}
+    shared = {
+        "model": model,
+        "rows": str(data),
+        "order": order,
+        "batch": batch,
+        "recompute": bool(arguments.row_length),
+    }
+    shared["longest"], jobs = max(len(row["input_ids"]) for row in rows), {}
     for side in arguments.sides:
         tool, _, quantization = side.partition("-")
-        job = {
-            "tool": tool,
-            "quantization": quantization or "none",
-            "model": model,
-            "rows": str(scratch / "rows.jsonl"),
-        }
-        splits = arguments.splits if tool == "trl" else [None]
-        jobs |= {(side, split): {**job, "split": split, "order": order} for split in splits}
+        for split in arguments.splits if tool == "trl" else [None]:
+            jobs[side, split] = shared | {"tool": tool, "quantization": quantization or "none", "split": split}
     runs = {key: [] for key in jobs}
     for _ in range(arguments.repeats):
-        for key, job in jobs.items():
-            runs[key].append(measure(job, step_tokens))
-            print(key, runs[key][-1], file=sys.stderr, flush=True)
+        for (side, split), job in jobs.items():
+            run, float_limit = measure(job, step_tokens, scratch / f"cache-{side}"), product_limit(False)
+            ideal = in_layers / (product_limit(True) if side.endswith("int8") else float_limit) + in_head / float_limit
+            run["limit_gflops"] = float_limit / 1e9
+            run["share_of_limit"] = ideal * run["tokens_per_second"] / sum(step_tokens[1:])
+            runs[side, split].append(run)
+            print(side, split, {name: round(value, 3) for name, value in run.items()}, file=sys.stderr, flush=True)
     medians = {key: {name: statistics.median(run[name] for run in own) for name in own[0]} for key, own in runs.items()}
     first = None
     for side in arguments.sides:
         key = max((key for key in medians if key[0] == side), key=lambda key: medians[key]["tokens_per_second"])
-        speed, timed = medians[key]["tokens_per_second"], [rows[index] for index in order[BATCH:]]
-        first = first or speed
-        share = ideal_seconds(model, timed, side.endswith("int8")) * speed / sum(step_tokens[1:])
-        figures = {**medians[key], "times_first_side": speed / first, "share_of_limit": share}
-        print(json.dumps({"side": side, "split": key[1], **{name: round(value, 2) for name, value in figures.items()}}))
+        figures, (cold, *warm) = medians[key], (run["seconds_to_first_step"] for run in runs[key])
+        first = first or figures["tokens_per_second"]
+        figures |= {"seconds_to_first_step": statistics.median(warm or [cold]), "cold_seconds_to_first_step": cold}
+        figures["times_first_side"] = figures["tokens_per_second"] / first
+        print(json.dumps({"side": side, "split": key[1], **{name: round(value, 3) for name, value in figures.items()}}))
 
 
 if __name__ == "__main__":
@@ -211,6 +257,8 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=SMALL, help="a Hub id, a folder, or 7b-width")
     parser.add_argument("--sides", nargs="+", default=["trl", "loratune"], help="each may end in -int8 or -nf4")
     parser.add_argument("--splits", nargs="+", type=int, default=[1, 2, 4, 8], help="TRL's micro-batch sizes to try")
+    parser.add_argument("--batch", type=int, default=16, help="examples a step")
+    parser.add_argument("--row-length", type=int, help="tokens in each row, for measuring memory")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--repeats", type=int, default=3)
     with tempfile.TemporaryDirectory() as folder:

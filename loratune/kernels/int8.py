@@ -13,7 +13,7 @@ from torch import Tensor
 
 from loratune.internals import int8_mm
 from loratune.kernels.choice import kernel_op, op
-from loratune.kernels.matrix import LowRank, Matrix, Parts
+from loratune.kernels.matrix import LowRank, Matrix, Parts, tile_side
 from loratune.kernels.support import product_dtype, support
 
 BLOCK = 64
@@ -52,7 +52,7 @@ def _integer_product(left: Tensor, right: Tensor) -> Tensor:
             right = right.T.contiguous().T
         return int8_mm(left, right)[:tokens].float()
     left, out = left.float(), left.new_empty(tokens, width, dtype=torch.float32)
-    step = max(BLOCK, support(left.device).tile_elements // inner // BLOCK * BLOCK)
+    step = max(BLOCK, max(tile_side(left), support(left.device).tile_elements // inner) // BLOCK * BLOCK)
     for start in range(0, width, step):
         torch.mm(left, right[:, start : start + step].float(), out=out[:, start : start + step])
     return out

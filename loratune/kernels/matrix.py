@@ -13,6 +13,11 @@ Parts = dict[str, tuple[tuple[int, ...], torch.dtype]]
 LowRank = tuple[Tensor, Tensor]  # (tokens x r, r x width): their product is added to a result
 
 
+def tile_side(operand: Tensor) -> int:
+    """The least side of a weight tile. The operand is read again for each tile, so a large one wants few tiles."""
+    return min(len(operand), 1024)
+
+
 @dataclass
 class Matrix:
     """A rows x columns weight, multiplied a dequantized tile at a time. A format needs only `tile`."""
@@ -41,12 +46,12 @@ class Matrix:
         """Any rows, for the formats that embeddings and heads have."""
         raise NotImplementedError
 
-    def tile_ranges(self, device: torch.device) -> Iterator[tuple[int, int]]:
-        step = max(64, support(device).tile_elements // self.columns // 64 * 64)
+    def tile_ranges(self, device: torch.device, at_least: int = 0) -> Iterator[tuple[int, int]]:
+        step = max(64, max(at_least, support(device).tile_elements // self.columns) // 64 * 64)
         return ((start, min(start + step, self.rows)) for start in range(0, self.rows, step))
 
     def _product_ranges(self, operand: Tensor) -> Iterator[tuple[int, int]]:
-        return self.tile_ranges(operand.device)
+        return self.tile_ranges(operand.device, tile_side(operand))
 
     def prepare(self, x: Tensor) -> Any:
         """The input as `product` wants it. Matrices of one format can share it."""
@@ -94,4 +99,4 @@ class DenseMatrix(Matrix):
         return self.weight[indices]
 
     def _product_ranges(self, operand: Tensor) -> Iterator[tuple[int, int]]:
-        return iter([(0, self.rows)]) if operand.dtype == self.weight.dtype else self.tile_ranges(operand.device)
+        return iter([(0, self.rows)]) if operand.dtype == self.weight.dtype else super()._product_ranges(operand)
