@@ -57,7 +57,7 @@ def run_trl(job: dict, on_loaded, on_step) -> None:
     from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
-    from loratune.run.memory import set_malloc_thresholds
+    from loratune.run.memory import NEVER, set_malloc_thresholds
 
     class Timer(TrainerCallback):
         def on_train_begin(self, *args, **kwargs):
@@ -66,7 +66,7 @@ def run_trl(job: dict, on_loaded, on_step) -> None:
         def on_step_end(self, *args, **kwargs):
             on_step()
 
-    set_malloc_thresholds(GB, 2 * GB - 1)
+    set_malloc_thresholds(GB, NEVER)
     device, dtype = best_dtype()
     quantized = {
         "int8": {"load_in_8bit": True},
@@ -185,19 +185,27 @@ def write_rows(arguments: argparse.Namespace, model: str, path: Path) -> tuple[l
         {"input_ids": (ids % vocab).tolist(), "labels": np.where(labels < 0, labels, labels % vocab).tolist()}
         for ids, labels in pairs
     ]
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     steps = Steps(config, len(rows))
+    for index in steps.examples(1) if arguments.first_step_length else ():
+        rows[index] = {name: values[-arguments.first_step_length :] for name, values in rows[index].items()}
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return rows, [index for step in range(steps.total) for index in steps.examples(step + 1)]
 
 
-def needed_flops(model: str, rows: list[dict]) -> tuple[int, int]:
+def needed_flops(model: str, rows: list[dict], batch: int) -> tuple[int, int]:
     """In the layers and in the head: 4 for each frozen matrix parameter and each token that passes through it."""
+    import numpy as np
+
     from loratune import FineTuner
+    from loratune.data.store import Example
+    from loratune.model.batch import pack
     from loratune.model.network import Network
     from loratune.run.preparation import Preparation
 
     network = Network(Preparation(FineTuner(model).config).unplaced)
-    tokens = sum(len(row["input_ids"]) for row in rows)
+    examples = [Example(np.array(row["input_ids"]), np.array(row["labels"])) for row in rows]
+    steps = (pack(examples[at : at + batch], share_prefix=True) for at in range(0, len(rows), batch))
+    tokens = sum(step.host.input_ids.numel() for step in steps)  # a shared prefix counts once a step
     targets = sum(label != -100 for row in rows for label in row["labels"])
     last_mlp, head = network.layer_units[-1].name + ".mlp", network.table_units[-1].slots[0].format
     slots = [slot for unit in network.layer_units for slot in unit.slots]
@@ -215,7 +223,7 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
         model = str(write_model(scratch / "model", llama_config("7b", 4, 8192)))
     rows, order = write_rows(arguments, model, data)
     step_tokens = [sum(len(rows[i]["input_ids"]) for i in order[at : at + batch]) for at in range(0, len(order), batch)]
-    in_layers, in_head = needed_flops(model, [rows[index] for index in order[batch:]])
+    in_layers, in_head = needed_flops(model, [rows[index] for index in order[batch:]], batch)
     print(f"{best_dtype()[0]}, with {sorted(cpu_flags() & {'avx2', 'avx512f', 'avx512_bf16', 'avx512_vnni'})}")
     shared = {
         "model": model,
@@ -259,6 +267,7 @@ if __name__ == "__main__":
     parser.add_argument("--splits", nargs="+", type=int, default=[1, 2, 4, 8], help="TRL's micro-batch sizes to try")
     parser.add_argument("--batch", type=int, default=16, help="examples a step")
     parser.add_argument("--row-length", type=int, help="tokens in each row, for measuring memory")
+    parser.add_argument("--first-step-length", type=int, help="cut the untimed step's rows to this, to save time")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--repeats", type=int, default=3)
     with tempfile.TemporaryDirectory() as folder:

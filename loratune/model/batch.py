@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 IGNORED = -100
+_LEAST_SAVING = 0.03  # of the tokens: below it, copying the prefix for attention costs more than sharing it saves
 
 
 class BatchTensors(NamedTuple):
@@ -20,12 +21,15 @@ class BatchTensors(NamedTuple):
     boundaries: Tensor  # 0, then where each example ends
     positions: Tensor  # the tokens whose next token is trained
     targets: Tensor
+    # With a shared prefix, which only the first example holds; else empty.
+    spread: Tensor  # for each token of the whole examples, its row
+    unspread: Tensor  # for each row, its token of the whole examples
 
 
 @dataclass(frozen=True)
 class Batch:
     host: BatchTensors
-    lengths: list[int]
+    lengths: list[int]  # of the whole examples
     weight: float = 1.0  # multiplies the summed loss
     dropout_seed: tuple[int, ...] | None = None  # masks depend on this alone, so recomputing draws the same ones
     _copies: dict[torch.device, BatchTensors] = field(default_factory=dict, repr=False)
@@ -41,20 +45,41 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-def pack(examples: Sequence[Any], weight: float = 1.0, dropout_seed: tuple[int, ...] | None = None) -> Batch:
-    """Examples have `input_ids` and unshifted `labels`. With none, a batch of no weight keeps a rank in step."""
+def _shared_length(ids: list[np.ndarray], following: list[np.ndarray]) -> int:
+    """How many tokens all examples start with, short of any that predicts a target."""
+    shortest = min(map(len, ids))
+    starts, predicted = (np.stack([own[:shortest] for own in each]) for each in (ids, following))
+    length = int(np.append((starts == starts[0]) & (predicted == IGNORED), [[False]] * len(ids), 1).all(0).argmin())
+    return length if length * (len(ids) - 1) >= _LEAST_SAVING * sum(map(len, ids)) else 0
+
+
+def pack(
+    examples: Sequence[Any],
+    weight: float = 1.0,
+    dropout_seed: tuple[int, ...] | None = None,
+    share_prefix: bool = False,
+) -> Batch:
+    """Examples have `input_ids` and unshifted `labels`. With none, a batch of no weight keeps a rank in step.
+
+    With `share_prefix`, a start that all have in common, such as a system prompt, goes through the layers once.
+    """
     rows = [(example.input_ids, example.labels) for example in examples] or [(np.zeros(2, dtype=np.int64),) * 2]
-    lengths = [len(ids) for ids, _ in rows]
-    following = np.concatenate([np.append(labels[1:], IGNORED) for _, labels in rows])
-    positions = np.flatnonzero(following != IGNORED)
-    tensors = BatchTensors(
-        input_ids=torch.from_numpy(np.concatenate([ids for ids, _ in rows]))[None],
-        position_ids=torch.from_numpy(np.concatenate([np.arange(length) for length in lengths]))[None],
-        boundaries=torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)),
-        positions=torch.from_numpy(positions),
-        targets=torch.from_numpy(following[positions]),
+    ids, following = [own for own, _ in rows], [np.append(labels[1:], IGNORED) for _, labels in rows]
+    lengths, shared = list(map(len, ids)), _shared_length(ids, following) if share_prefix else 0
+    position_ids = np.concatenate([np.arange(length) for length in lengths])
+    kept = (position_ids >= shared) | (np.arange(len(position_ids)) < shared)
+    targets = np.concatenate(following)[kept]
+    positions = np.flatnonzero(targets != IGNORED)
+    maps = np.where(kept, kept.cumsum() - 1, position_ids), np.flatnonzero(kept)
+    arrays = (
+        np.concatenate(ids)[kept][None],
+        position_ids[kept][None],
+        np.cumsum([0, *lengths], dtype=np.int32),
+        positions,
+        targets[positions],
+        *(each if shared else each[:0] for each in maps),
     )
-    return Batch(tensors, lengths, weight if examples else 0.0, dropout_seed)
+    return Batch(BatchTensors(*map(torch.from_numpy, arrays)), lengths, weight if examples else 0.0, dropout_seed)
 
 
 _running: ContextVar[Batch | None] = ContextVar("running_batch", default=None)

@@ -21,6 +21,7 @@ class Shortcuts:
     """What may be done to this architecture without changing its result. The self-check decides."""
 
     packing: bool = True
+    shared_prefix: bool = True
     chunked_loss: bool = True
     fused_ops: bool = True
     recompute: bool = True

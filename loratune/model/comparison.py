@@ -20,7 +20,7 @@ from loratune.model.replay import Replay
 from loratune.model.shrink import PLAIN_TOKENS
 from loratune.model.weights import Weights
 
-_LENGTHS = (19, 3, 37, 12)
+_LENGTHS, _SHARED = (19, 3, 37, 12), 5
 _CPU = torch.device("cpu")
 
 
@@ -45,13 +45,15 @@ class Outcome(NamedTuple):
 
 
 def _rows(blueprint: Blueprint, longest: int) -> list[Row]:
-    """Of very different lengths, with untrained tokens at the start and in the middle."""
+    """Of very different lengths, with untrained tokens at the start and in the middle. The last two start alike."""
     random, rows = np.random.default_rng(0), []
     for length in _LENGTHS:
         ids = random.integers(PLAIN_TOKENS.start, min(PLAIN_TOKENS.stop, blueprint.vocab_size), min(length, longest))
         if blueprint.new_token_ids:
             ids[::3] = random.choice(blueprint.new_token_ids, len(ids[::3]))
         rows.append(Row(ids, np.where((np.arange(len(ids)) - len(ids)) % 8 >= 3, ids, IGNORED)))
+    rows[3].input_ids[:_SHARED] = rows[2].input_ids[:_SHARED]
+    rows[2].labels[: _SHARED + 1] = rows[3].labels[: _SHARED + 1] = IGNORED
     return rows
 
 
@@ -141,8 +143,8 @@ class Comparison:
         trained = named_adapters(network)
         for key, parameter in trained.items():
             parameter.data.copy_(self._adapters[key])
-        groups = [self._rows[:3], self._rows[3:]] if shortcuts.packing else [[row] for row in self._rows]
-        batches = [pack(group) for group in groups]
+        groups = [self._rows[:2], self._rows[2:]] if shortcuts.packing else [[row] for row in self._rows]
+        batches = [pack(group, share_prefix=shortcuts.shared_prefix) for group in groups]
         if shortcuts.replay:
             return Outcome.of(_replayed(network, batches), trained)
         if shortcuts.recompute:

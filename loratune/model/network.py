@@ -132,8 +132,8 @@ class Network(nn.Module):
 
     def logprobs(self, batch: Batch) -> Tensor:
         """The log-probability of each target token."""
-        *_, positions, targets = batch.on(self.device)
-        rows = self.run_model(batch).squeeze(0).index_select(0, positions)
+        tensors = batch.on(self.device)
+        rows, targets = self.run_model(batch).squeeze(0).index_select(0, tensors.positions), tensors.targets
         if not self._chunked:
             return logprobs_reference(rows, targets)
         head = self.model.get_output_embeddings()

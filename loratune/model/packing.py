@@ -27,7 +27,11 @@ def _attend(
         raise NotImplementedError("packed attention takes no mask or bias")
     kind = Attention(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, s_aux)
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return packed_attention(q, k, v, batch.lengths, batch.on(q.device).boundaries, kind)[None], None
+    tensors = batch.on(q.device)
+    if shares_prefix := len(tensors.spread):
+        q, k, v = (x.index_select(0, tensors.spread) for x in (q, k, v))
+    out = packed_attention(q, k, v, batch.lengths, tensors.boundaries, kind)
+    return (out.index_select(0, tensors.unspread) if shares_prefix else out)[None], None
 
 
 def register() -> str:

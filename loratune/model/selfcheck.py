@@ -24,14 +24,15 @@ from loratune.terminal import log
 Verdict = tuple[Shortcuts, list[str]]
 
 TOLERANCE = 1e-3  # rounding in fp32 stays below it, and a shortcut that is wrong is off by percents
-_NONE = Shortcuts(packing=False, chunked_loss=False, fused_ops=False, recompute=False, replay=False)
 _OFF = {  # in the order of trial
     "chunked_loss": "The chunked loss is off, so whole logits take memory",
     "packing": "Packing is off, so examples run one at a time",
+    "shared_prefix": "Prefix sharing is off, so a system prompt is computed for each example",
     "fused_ops": "Fused ops are off, so layers run as transformers wrote them",
     "recompute": "Recomputing is off, so every layer keeps its activations",
     "replay": "Layer replay is off, so offload and device_map run a micro-batch at a time",
 }
+_NONE = Shortcuts(**dict.fromkeys(_OFF, False))
 
 
 def _rope_threshold(text_config: Any) -> int | None:

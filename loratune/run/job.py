@@ -59,8 +59,10 @@ class Loaded:
         """This rank's share of these examples."""
         budget = self.plan.micro_batch_tokens if self.network.shortcuts.packing else 1
         share = split_step(indices, examples.lengths, self.group.size, budget)[self.group.rank]
+        # Under dropout each example draws its own masks, so their prefixes differ.
+        one_prefix = self.network.shortcuts.shared_prefix and not (seed and self.network.lora.dropout)
         return [
-            pack([examples[index] for index in group], weight, seed and (*seed, self.group.rank, number))
+            pack([examples[index] for index in group], weight, seed and (*seed, self.group.rank, number), one_prefix)
             for number, group in enumerate(share)
         ]
 

@@ -16,6 +16,7 @@ from loratune.plan import Plan
 from loratune.sizes import GB, MB
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
+NEVER = -1  # as a trim threshold
 _SECONDS_BETWEEN_LOOKS = 0.02
 
 
@@ -41,15 +42,18 @@ def _trim_above(limit: float, libc: ctypes.CDLL, done: threading.Event) -> None:
 def reusing_memory(plan: Plan) -> Iterator[None]:
     """glibc hands large blocks back to the kernel, and every step on a CPU then pays to fault them in again.
 
-    Keeping them fragments the heap, so a thread gives the holes back whenever the process nears its budget.
+    Keeping them fragments the heap, so a thread gives the holes back when the process nears its budget, or
+    is far above its plan.
     """
     libc = _glibc()
     if plan.devices[0] != "cpu" or libc is None:
         yield
         return
     roomy, done = plan.spare_bytes > plan.memory["activations"] + GB, threading.Event()
-    set_malloc_thresholds(*((GB, 2 * GB - 1) if roomy else (32 * MB, 128 * MB)))
-    watcher = threading.Thread(target=_trim_above, args=(0.88 * plan.budget_bytes, libc, done), daemon=True)
+    set_malloc_thresholds(*((GB, NEVER) if roomy else (32 * MB, 128 * MB)))
+    ample = psutil.Process().memory_info().rss + plan.device_bytes + 2 * plan.memory["activations"] + 2 * GB
+    limit = min(0.88 * plan.budget_bytes, ample)
+    watcher = threading.Thread(target=_trim_above, args=(limit, libc, done), daemon=True)
     watcher.start()
     try:
         yield
