@@ -57,6 +57,7 @@ class Inputs:
         return [(*base, None), (*base, self.floats(tokens, inputs).float() * 100)]
 
     def packed_attention(self, tokens: int, outputs: int, inputs: int) -> list[Arguments]:
+        tokens = max(tokens, 7)  # with one-token examples alone, two gradients are zero and only rounding is compared
         lengths = [n for n in (tokens // 2, 1, *[tokens // 16] * 7) if n]
         lengths.append(tokens - sum(lengths))
         boundaries = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=self.device)

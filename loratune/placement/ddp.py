@@ -1,5 +1,6 @@
 """A whole replica in each process. Each reads the frozen weights itself, and gradients are summed once a step."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,6 +35,11 @@ def _sum_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Te
     return dist.all_reduce(buffer, async_op=True).get_future().then(lambda _: buffer)
 
 
+def _without_buffer_broadcasts() -> dict[str, Any]:
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # in torch 2.13
+    return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+
+
 class DDP(Placement):
     def __init__(self, plan: Plan, group: Group) -> None:
         self._device, self._group = torch.device(plan.devices[group.local_rank]), group
@@ -45,9 +51,9 @@ class DDP(Placement):
         self._replica = DistributedDataParallel(
             model,
             init_sync=False,
-            broadcast_buffers=False,
             gradient_as_bucket_view=True,
             bucket_cap_mb=sum(parameter.nbytes for parameter in self._adapters) // 2**20 + 1,
+            **_without_buffer_broadcasts(),
         )
         self._replica.register_comm_hook(None, _sum_bucket)
 

@@ -1,7 +1,7 @@
 """Frozen weights sharded by decoder layer, on FSDP2. Adapters stay whole, and are summed once a step.
 
-FSDP sees each unit's matrices as one parameter: their bytes, viewed as bf16. So int8 and NF4 shard like anything
-else, and nothing is ever cast.
+FSDP sees each unit's matrices as one parameter: their bytes, viewed as fp32. So int8 and NF4 shard like anything
+else. A 16-bit view would not do: on CUDA, FSDP's copy goes through fp32, which rewrites the bits of every NaN.
 """
 
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ class FSDP(Placement):
         size = unit.nbytes + 1
         raw = torch.zeros(size + -size % (_SHARD_ALIGNMENT * self._group.size), dtype=torch.uint8)
         weights.read_unit(unit, raw, self._device)
-        holder.register_parameter(name, nn.Parameter(raw.view(torch.bfloat16), requires_grad=False))
+        holder.register_parameter(name, nn.Parameter(raw.view(torch.float32), requires_grad=False))
 
     def load(self, model: Network, weights: Weights) -> None:
         mesh = init_device_mesh(self._device.type, (self._group.size,))

@@ -81,7 +81,8 @@ def fsdp(problem: Problem, work: Work) -> Plan:
     shards = math.ceil((size.layer_matrices + size.outer_matrices) / devices.ranks)
     # The outer units stay gathered. A layer is gathered into a buffer and copied out, while the next is gathered.
     activations = work.activations.peak(work.recomputed)
-    gathering = max(3 * size.largest_layer, size.outer_matrices + 2 * size.largest_layer - activations)
+    reused = activations if devices.on_cpu else 0  # on a card, those buffers stay in their own stream's pool
+    gathering = max(3 * size.largest_layer, size.outer_matrices + 2 * size.largest_layer - reused)
     used = memory(shards + size.small, size.trained(size.adapters), activations, size.outer_matrices + gathering)
     return make("fsdp", problem, work, used, devices.names, min(devices.budgets))
 
