@@ -1,4 +1,4 @@
-"""Writes that either happen whole or not at all, and the folder for caches."""
+"""Writes that either happen whole or not at all."""
 
 import os
 import shutil
@@ -8,12 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 PARTIAL = ".partial-"
-
-
-def cache_dir(name: str) -> Path:
-    """A folder under LORATUNE_CACHE (default ~/.cache/loratune). Anything in it can be rebuilt."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("LORATUNE_CACHE") or home / "loratune") / name
 
 
 def free_disk_bytes(path: Path) -> int:

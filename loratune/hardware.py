@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -9,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from loratune.errors import InputError
-from loratune.sizes import parse_size
+from loratune.sizes import MB, parse_size
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,8 @@ class Launcher:
     world_size: int
     local_rank: int
     local_world_size: int
-    wants: str | None = None  # the placement that the launcher's own config asks for
-    settings: dict[str, str] = field(default_factory=dict)  # an accelerate config's FSDP settings
+    deepspeed: bool = False
+    settings: dict[str, str] = field(default_factory=dict)  # what an accelerate config has put in the environment
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Hardware:
     host_bytes: int
     launcher: Launcher | None = None
     one_process: bool = False  # no workers may be started
+    unusable_card: str | None = None  # one that the driver lists, where torch sees none
 
 
 @cache
@@ -69,7 +72,8 @@ def container_free_bytes(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("
         for folder in folders:
             try:
                 stats = dict(line.split() for line in (base / folder / "memory.stat").read_text().splitlines())
-                free.append(int((base / folder / limit_file).read_text()) - int(stats[used_key]))
+                pinned = int(stats.get("total_shmem", stats.get("shmem", 0)))
+                free.append(int((base / folder / limit_file).read_text()) - int(stats[used_key]) - pinned)
             except (OSError, ValueError, KeyError):  # no such group, or "max"
                 continue
     return min(free, default=None)
@@ -92,33 +96,46 @@ def detect_launcher() -> Launcher | None:
         name, rank, size, local_rank, local_size = "accelerate launch", 0, 1, 0, 1
     else:
         return None
-    settings = {
-        key: value for key, value in env.items() if key.startswith("FSDP_") or key == "ACCELERATE_MIXED_PRECISION"
-    }
-    wants = None
-    if deepspeed:
-        wants = "deepspeed"
-    elif env.get("ACCELERATE_USE_FSDP", "").lower() == "true":
-        unsharded = {settings.get("FSDP_SHARDING_STRATEGY"), settings.get("FSDP_RESHARD_AFTER_FORWARD")} & {
-            "NO_SHARD",
-            "3",
-        }
-        wants = "ddp" if unsharded else "fsdp"
-    return Launcher(name, rank, size, local_rank, local_size, wants, settings) if size > 1 or deepspeed else None
+    settings = {key: value for key, value in env.items() if key.startswith(("FSDP_", "ACCELERATE_"))}
+    return Launcher(name, rank, size, local_rank, local_size, deepspeed, settings) if size > 1 or deepspeed else None
+
+
+def driver_cards() -> list[str]:
+    """The cards that NVIDIA's driver lists, whatever torch makes of them."""
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.strip().splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+def _free_on_card(index: int, uuid: object) -> int:
+    """From the driver if it can say: asking torch leaves a context on the card, and fails on a full one."""
+    import torch
+
+    query = ["nvidia-smi", f"--id=GPU-{uuid}", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
+    with suppress(OSError, ValueError, subprocess.SubprocessError):  # absent, a MIG slice, or unified memory
+        return int(subprocess.run(query, capture_output=True, check=True, timeout=30).stdout) * MB
+    try:
+        return torch.cuda.mem_get_info(index)[0]
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        return 0
 
 
 def _cards(launcher: Launcher | None, wanted: list[int] | None) -> tuple[Card, ...]:
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    torch.cuda.empty_cache()  # workers cannot use what this process has cached
+    usable = wanted or list(range(count))
+    if launcher and usable:  # the other ranks report their own
+        usable = [usable[launcher.local_rank % len(usable)]]
     cards = []
     for index in range(count):
         properties = torch.cuda.get_device_properties(index)
-        free = properties.total_memory
-        # Asking for free memory leaves a context on the card, so only cards that this process may use are asked.
-        if index == launcher.local_rank % count if launcher else wanted is None or index in wanted:
-            cached = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
-            free = torch.cuda.mem_get_info(index)[0] + cached
+        free = _free_on_card(index, properties.uuid) if index in usable else properties.total_memory
         cards.append(Card(index, properties.name, free, (properties.major, properties.minor)))
     return tuple(cards)
 
@@ -128,7 +145,9 @@ def detect(wanted_cards: list[int] | None = None) -> Hardware:
     # What this process holds already counts as ours: plans include the process itself.
     host_bytes = min(free, free if limit is None else limit) + psutil.Process().memory_info().rss
     launcher = detect_launcher()
-    return Hardware(_cards(launcher, wanted_cards), host_bytes, launcher)
+    cards, hidden = _cards(launcher, wanted_cards), os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    unusable = None if cards or hidden else next(iter(driver_cards()), None)
+    return Hardware(cards, host_bytes, launcher, unusable_card=unusable)
 
 
 def imagine(gpus: str | None, ram: str | None) -> Hardware:

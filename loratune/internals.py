@@ -1,18 +1,40 @@
-"""Every use of a library's private name. tests/test_layers.py fails clearly when one moves."""
+"""Every use of a library's private name. tests/test_internals.py fails clearly when one moves.
 
-from typing import Any
+Libraries are imported late, since preparing data needs no torch.
+"""
 
-import torch
-from torch import Tensor
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+ORIGIN_KEY = "_name_or_path"  # in a transformers config: where it was read from
+DERIVED_KEY = "_from_model_config"  # in a generation config: that config.json overrules it
+FEATURE_TYPE_KEY = "_type"  # in the features that `datasets` stores in an Arrow schema
 
 
 def int8_mm(left: Tensor, right: Tensor) -> Tensor:
+    import torch
+
     return torch._int_mm(left, right)
 
 
 def storage_users(tensor: Tensor) -> int:
     """A count that rises with each tensor that points to this one's memory."""
+    import torch
+
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def empty_pinned_cache() -> None:
+    """Unlock the pinned memory that no tensor uses, which `torch.cuda.empty_cache` leaves alone."""
+    import torch
+
+    if torch.cuda.is_initialized():
+        torch._C._host_emptyCache()
 
 
 def checkpoint_offset(tensor: Tensor) -> int | None:
@@ -33,7 +55,9 @@ def fake_tensor_mode() -> Any:
 
 
 def is_fake(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch._subclasses.FakeTensor)
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    return isinstance(tensor, FakeTensor)
 
 
 def attention_implementation(model_config: Any) -> str:
@@ -47,6 +71,8 @@ def set_attention_implementation(model_config: Any, name: str) -> None:
 
 def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
     """Parts of the names of parameters that transformers loads in fp32 when the rest is in `dtype`."""
+    import torch
+
     names = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
     return names | set(getattr(model, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else names
 
@@ -64,4 +90,25 @@ def independent_sizes() -> Any:
 
 def scale_all(tensors: list[Tensor], factor: float) -> None:
     """In place, and on a GPU in a few launches."""
-    torch._foreach_mul_(tensors, factor)
+    import torch
+
+    for device in {tensor.device for tensor in tensors}:  # a mixed list takes a launch for each tensor
+        torch._foreach_mul_([tensor for tensor in tensors if tensor.device == device], factor)
+
+
+def has_file(name: str, filename: str, revision: str | None) -> bool:
+    """Whether transformers finds a file in a folder, in the download cache or on the Hub."""
+    from transformers.utils import cached_file
+
+    return bool(cached_file(name, filename, revision=revision, _raise_exceptions_for_missing_entries=False))
+
+
+def chat_environment() -> Any:
+    """The sandboxed Jinja environment that apply_chat_template renders in."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return _compile_jinja_template("").environment
+
+
+def dataset_fingerprint(dataset: Any) -> str:
+    return dataset._fingerprint

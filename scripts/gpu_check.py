@@ -279,7 +279,12 @@ def our_speed(bench: Bench, quantization: str) -> Result:
 
 
 def offload(bench: Bench) -> Result:
+    import torch
+
     cap = None if bench.tiny else 24 * GB
+    for index in range(torch.cuda.device_count() if cap else 0):  # or a larger card would hide fragmentation
+        total = torch.cuda.get_device_properties(index).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, (cap - GB // 2) / total), index)
     result = measured(bench, bench.model("70B wide"), WARM_UP + 1, strategy="offload", max_memory=cap)
     return result | {"ok": result["ok"] and result["peak_bytes"] <= (cap or math.inf), "cap_bytes": cap}
 

@@ -19,6 +19,7 @@ def main(cases_file):
     def spied_load(self, model, weights):
         load(self, model, weights)
         held = sum(p.to_local().nbytes for name, p in model.named_parameters() if "frozen_" in name)
+        seen["dtypes"] = sorted({str(p.dtype) for name, p in model.named_parameters() if "frozen_" in name})
         seen["share"] = held / sum(unit.nbytes for unit in (*model.outer_units, *model.layer_units))
 
     def spied_run(self):

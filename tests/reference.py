@@ -46,6 +46,15 @@ def token_rows(lengths=LENGTHS, vocab=VOCAB, seed=2):
     return [{"input_ids": ids, "labels": [-100] * (len(ids) // 3) + ids[len(ids) // 3 :]} for ids in rows]
 
 
+def prefixed_rows(length=11):
+    """The same rows after one untrained start, as after a system prompt."""
+    (start,) = token_rows([length], seed=3)
+    return [
+        {"input_ids": start["input_ids"] + row["input_ids"], "labels": [-100] * length + row["labels"]}
+        for row in token_rows()
+    ]
+
+
 def write_rows(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)

@@ -1,6 +1,7 @@
 """Reading a run's folder, and steering runs in ways that no config key can at a tiny size."""
 
 import json
+import socket
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,3 +47,9 @@ def living(processes):
             return False
 
     return list(filter(alive, processes))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])

@@ -1,5 +1,6 @@
 """Simulated cards, lazy:0 and up: CPU tensors that report another device, and raise when an op mixes devices."""
 
+import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -13,6 +14,8 @@ from loratune import hardware
 from loratune.sizes import GB
 
 aten = torch.ops.aten
+host_waits = []  # the calls at which CUDA would have made the main thread wait
+_NEED_VALUES = {aten._local_scalar_dense, aten.equal, aten.is_nonzero, aten.nonzero, aten.masked_select, aten._unique2}
 
 
 class OnCard(torch.Tensor):
@@ -25,6 +28,7 @@ class OnCard(torch.Tensor):
         return tensor
 
     def tolist(self):
+        host_waits.append("tolist")
         return self.inner.tolist()
 
     def __repr__(self):
@@ -35,11 +39,29 @@ class OnCard(torch.Tensor):
         return dispatch(func, args, kwargs or {})
 
 
+def waits(func, args, kwargs):
+    if func is aten._to_copy.default:
+        ends, blocking = (
+            {args[0].device.type, kwargs.get("device", args[0].device).type},
+            not kwargs.get("non_blocking"),
+        )
+    elif func is aten.copy_.default:
+        ends, blocking = {args[0].device.type, args[1].device.type}, not any(args[2:])
+    else:
+        masks = func.overloadpacket in (aten.index, aten.index_put_) and any(
+            index is not None and index.dtype == torch.bool for index in args[1]
+        )
+        return masks or func.overloadpacket in _NEED_VALUES
+    return len(ends) > 1 and blocking
+
+
 def dispatch(func, args, kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     cards, asked = {t.device for t in tensors if isinstance(t, OnCard)}, kwargs.get("device")
     if not cards and (asked is None or asked.type != "lazy"):
         return func(*args, **kwargs)
+    if threading.current_thread().name.split("_")[0] != "loratune-reader" and waits(func, args, kwargs):
+        host_waits.append(str(func))
     devices = {t.device for t in tensors if t.ndim or isinstance(t, OnCard)}
     if len(devices) > 1 and func is not aten.copy_.default:
         raise RuntimeError(f"{func} mixes devices: {devices}")

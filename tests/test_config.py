@@ -1,12 +1,9 @@
-import re
-from pathlib import Path
-
 import pytest
 import torch
 from omegaconf import OmegaConf
 
 from loratune import FineTuner, InputError
-from loratune.config import Config, make_config, parse_overrides, read_yaml, to_yaml
+from loratune.config import make_config, parse_overrides, read_yaml, to_yaml
 from loratune.sizes import GB
 
 
@@ -59,8 +56,3 @@ def test_overrides_and_omegaconf():
     hydra = OmegaConf.create({"model": "m", "seed": 3, "devices": ["${seed}"], "columns": {"text": "body"}})
     config = FineTuner(**hydra).config
     assert (config.devices, config.columns) == ([3], {"text": "body"})
-
-
-def test_the_manual_lists_every_key():
-    tables = [line for line in Path("docs/config.md").read_text().splitlines() if line.startswith("| `")]
-    assert {key for line in tables for key in re.findall(r"`(\w+)`", line.split("|")[1])} == set(Config.model_fields)

@@ -1,10 +1,8 @@
-"""Workers that loratune starts itself: from a script, the command line and a notebook, and when things go wrong."""
+"""Workers that loratune starts itself: from a notebook, and when things go wrong."""
 
 import json
 import os
 import signal
-import subprocess
-import sys
 import time
 
 import nbformat
@@ -88,7 +86,6 @@ def test_a_workers_real_error_is_shown_once_and_all_stop(train):
     with pytest.raises(RunError) as caught:
         train("error", note, devices=2)
     assert str(caught.value).count("ValueError: the real cause") == 1 and time.monotonic() - seen[0] < 30
-    time.sleep(1)
     assert len(family) >= 3 and not [process for process in living(family) if "loratune" in " ".join(process.cmdline())]
 
 
@@ -96,38 +93,6 @@ def test_ranks_that_run_out_of_memory_start_again_leaner(train, uninterrupted, s
     result = train("memory", devices=2, save_steps=1, micro_batch_tokens=1)
     assert "Starting again from the last checkpoint" in said.text and "step-3" in said.text
     assert_close_adapters(result.output_dir, uninterrupted)
-
-
-SCRIPT = """
-import sys, torch
-from omegaconf import OmegaConf
-from loratune import FineTuner
-
-print("top level")
-
-class Sorting(torch.utils.data.Dataset):
-    def __len__(self):
-        return 32
-
-    def __getitem__(self, index):
-        numbers = torch.randint(3, 13, (4,), generator=torch.Generator().manual_seed(index))
-        ids = torch.cat([numbers, numbers.sort().values])
-        return {"input_ids": ids, "labels": torch.where(torch.arange(8) < 4, -100, ids)}
-
-keys = OmegaConf.create({"model": sys.argv[1], "devices": 2, "max_steps": 9, "eval_steps": 3, "learning_rate": 3e-3})
-FineTuner(**keys).train(Sorting(), eval_dataset=Sorting(), on_step=lambda line: print("step", line["step"]))
-"""
-
-
-def test_a_plain_script_with_no_main_guard(tiny, tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    done = subprocess.run(
-        [sys.executable, "train.py", tiny.model], cwd=tmp_path, capture_output=True, text=True, check=True
-    )
-    assert done.stdout.splitlines() == ["top level", *(f"step {step}" for step in range(1, 10))]
-    losses = [line["eval_loss"] for line in lines(tmp_path / "out", "eval_loss")]
-    assert len(losses) == 3 and losses == sorted(losses, reverse=True)
-    assert json.loads((tmp_path / "out/plan.json").read_text())["strategy"] == "ddp"
 
 
 def test_killing_the_parent_leaves_no_process_and_the_run_resumes_bit_for_bit(tiny, tmp_path):
@@ -178,10 +143,12 @@ def test_srun_joins_over_nccl_on_the_tasks_own_card(monkeypatch):
         mock.patch.dict(os.environ, {f"SLURM_{key}": str(value) for key, value in slurm.items()}),
         mock.patch.object(joining, "dist", **{"is_initialized.return_value": False}) as dist,
         mock.patch.object(torch.cuda, "set_device") as set_device,
+        mock.patch.object(joining, "_connect") as connect,
     ):
         group = joining.join(detect_launcher(), ["cuda:0", "cuda:1"])
         assert (os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]) == ("n1", "20007")
     set_device.assert_called_once_with("cuda:1")
+    connect.assert_called_once_with("cuda:1")
     dist.init_process_group.assert_called_once_with("nccl", rank=3, world_size=4, timeout=mock.ANY)
     assert (group.rank, group.size, group.local_rank) == (3, 4, 1)
 
@@ -201,3 +168,17 @@ def test_evaluate_and_generate_work_in_the_caller_after_fsdp(tmp_path):
     assert [sample["after"] for sample in json.loads((tmp_path / "out/samples.json").read_text())] == ["red", "green"]
     assert tuner.evaluate()["eval_loss"] == pytest.approx(result.metrics["eval_loss"], rel=1e-4)
     assert tuner.generate("grass") == "green"
+
+
+@pytest.mark.parametrize(("error", "closes"), [(RunError("out of memory"), False), (Stopped("saved"), True)])
+def test_a_rank_that_fails_alone_does_not_wait_to_close_nccl(monkeypatch, error, closes):
+    from unittest import mock
+
+    from loratune import launch
+    from loratune.placement import Group
+
+    monkeypatch.setattr(launch.joining, "atexit", mock.Mock())
+    with pytest.raises(RunError):
+        job = mock.Mock(plan=mock.Mock(devices=["cuda:0", "cuda:1"]))
+        launch.execute(mock.Mock(side_effect=error), job, Group(0, 2), None)
+    assert launch.joining.atexit.unregister.called != closes

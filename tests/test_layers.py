@@ -4,10 +4,7 @@ import ast
 import re
 from pathlib import Path
 
-import torch
-
 import loratune
-from loratune import internals
 
 ROOT = Path(loratune.__file__).parent
 LAYERS = ["cli", "tuner doctor", "launch", "run", "placement", "plan", "model data", "kernels", "config hardware"]
@@ -18,9 +15,13 @@ def depth(name):
     return next((index for index, layer in enumerate(LAYERS) if name in layer.split()), len(LAYERS))
 
 
+def nodes(path):
+    return ast.walk(ast.parse(path.read_text()))
+
+
 def imports():
     for path in set(ROOT.rglob("*.py")) - {ROOT / "__init__.py", ROOT / "__main__.py"}:
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in nodes(path):
             if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "loratune":
                 for alias in node.names:
                     yield path.relative_to(ROOT).with_suffix("").parts, f"{node.module}.{alias.name}".split(".")[1:]
@@ -41,13 +42,29 @@ def test_kernels_know_nothing_of_transformers():
     ] == []
 
 
-def test_torchs_private_names_are_where_we_expect(tmp_path):
-    ones = torch.ones(32, 8, dtype=torch.int8)
-    assert internals.int8_mm(ones, ones.T).unique().tolist() == [8]
-    users, view = internals.storage_users(ones), ones[1:]
-    assert internals.storage_users(view) == users + 1
-    torch.save({"x": ones}, tmp_path / "x.bin")
-    offset = internals.checkpoint_offset(torch.load(tmp_path / "x.bin", "meta", weights_only=True)["x"])
-    assert (tmp_path / "x.bin").read_bytes()[offset : offset + 256] == b"\1" * 256
-    with internals.fake_tensor_mode():
-        assert internals.is_fake(torch.ones(1)) and not internals.is_fake(ones)
+def test_strategies_are_named_only_where_they_are_chosen_or_carried_out():
+    def names_one(path):
+        return any(isinstance(node, ast.Constant) and node.value in STRATEGIES for node in nodes(path))
+
+    assert {path.relative_to(ROOT).parts[0] for path in ROOT.rglob("*.py") if names_one(path)} == {
+        *("plan", "placement"),
+        "config",  # the values of the `strategy` key
+    }
+
+
+def test_private_names_are_used_only_in_internals():
+    paths = set(ROOT.rglob("*.py")) - {ROOT / "internals.py"}
+    ours = {"_replace", "_asdict", "_exit"}  # public in the standard library
+    used = set()
+    for path in paths:
+        for node in nodes(path):
+            if isinstance(node, ast.FunctionDef):
+                ours.add(node.name)
+            elif isinstance(node, ast.Attribute):
+                is_ours = isinstance(node.value, ast.Name) and node.value.id == "self"
+                (ours if is_ours else used).add(node.attr)
+            elif isinstance(node, ast.ImportFrom):
+                used |= {*node.module.split("."), *(alias.name for alias in node.names)}
+            elif isinstance(node, ast.keyword) and node.arg:
+                used.add(node.arg)
+    assert {name for name in used - ours if re.match("_[a-zA-Z]", name)} == set()

@@ -87,9 +87,11 @@ def test_the_cuda_lane_copies_on_its_own_stream_after_computing_has_left_the_buf
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: stream("copy"))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream("compute"))
     monkeypatch.setattr(torch.cuda, "stream", using)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: calls.append(f"on {device}"))
     cuda = lane.lane_for(torch.device("cuda:1"))
     cuda.upload(None, SimpleNamespace(copy_=lambda source, non_blocking: calls.append("copy")), cuda.mark())
-    assert calls == ["copy waits for compute", "copy", "left the copy stream", "host waits for copy"]
+    assert calls == ["on cuda:1", "copy waits for compute", "copy", "left the copy stream", "host waits for copy"]
+    assert [cuda.block_bytes(size) for size in (100, 3, 129, 100)] == [128, 128, 256, 256]
 
 
 @pytest.fixture

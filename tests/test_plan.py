@@ -1,5 +1,8 @@
 import json
+import traceback
 import weakref
+from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -83,26 +86,52 @@ def test_container_limits(tmp_path):
     (tmp_path / "job").mkdir()
     for name, text in {
         "job/memory.max": "1000\n",
-        "job/memory.stat": "anon 300\nfile 500\n",
+        "job/memory.stat": "anon 200\nshmem 100\nfile 500\n",
         "own": "0::/job/task\n",
     }.items():
         (tmp_path / name).write_text(text)
     assert hardware.container_free_bytes(tmp_path, tmp_path / "own") == 700
 
 
-def test_cards_are_read_from_cuda_with_what_others_hold(monkeypatch):
-    from types import SimpleNamespace
+def test_free_memory_comes_from_the_driver_and_a_full_card_is_no_error(monkeypatch, tmp_path):
+    def properties(index):
+        return SimpleNamespace(name="A40", total_memory=48 * GB, major=8, minor=6, uuid=f"u{index}")
 
-    card = SimpleNamespace(name="A40", total_memory=48 * GB, major=8, minor=6)
-    answers = {
-        "is_available": True,
-        "device_count": 2,
-        "get_device_properties": card,
-        "mem_get_info": (9 * GB, 48 * GB),
-    }
-    for name, answer in (answers | {"memory_reserved": 2 * GB, "memory_allocated": GB}).items():
-        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-    assert [(c.device, c.free_bytes) for c in hardware.detect().cards] == [("cuda:0", 10 * GB), ("cuda:1", 10 * GB)]
+    def mem_get_info(index):
+        assert index, "this would leave a context on a card that the driver has answered for"
+        if index == 2:
+            raise RuntimeError("CUDA error: out of memory")
+        return 9 * GB, 48 * GB
+
+    (tmp_path / "nvidia-smi").write_text('#!/bin/sh\n[ "$1" = --id=GPU-u0 ] && echo 2048 || echo "[N/A]"\n')
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    answers = {"is_available": lambda: True, "device_count": lambda: 3, "get_device_properties": properties}
+    for name, answer in (answers | {"mem_get_info": mem_get_info}).items():
+        monkeypatch.setattr(torch.cuda, name, answer)
+    assert [card.free_bytes // GB for card in hardware.detect().cards] == [2, 9, 0]
+    for name, value in TORCHRUN.items():
+        monkeypatch.setenv(name, value)
+    assert [card.free_bytes // GB for card in hardware.detect([1, 2]).cards] == [48, 9, 48]
+
+
+def test_a_gpu_that_torch_cannot_use_is_named(tiny, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(hardware, "driver_cards", lambda: ["NVIDIA A100, 470.57"])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert "cannot use the GPU (NVIDIA A100" in FineTuner(tiny.model, max_length=8).plan().warnings[0]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert not FineTuner(tiny.model, max_length=8).plan().warnings
+
+
+def test_memory_is_flat_in_the_batch_size_and_linear_in_the_length(shapes):
+    def activations(**keys):
+        plan = FineTuner(shapes / "7b", micro_batch_tokens=1024, **keys).plan("1x400GB", "64GB")
+        return plan.memory["activations"]
+
+    short = activations(max_length=1024)
+    assert activations(max_length=1024, batch_size=160) == short
+    assert 3 * short < activations(max_length=4096) <= 4.01 * short
 
 
 SHAPES = {
@@ -117,8 +146,12 @@ CASES = [
 ] + [("deep", 200, strategy, "none") for strategy in ("recomputed", "streamed", "ddp", "fsdp")]
 
 
+def called_by_fsdp():
+    return any("_fully_shard" in frame.f_code.co_filename for frame, _ in islice(traceback.walk_stack(None), 8))
+
+
 class Measured(LiveBytes):
-    """FSDP frees a gathered layer by resizing its storage, which no op shows. Only its tensors are bf16 here."""
+    """FSDP frees a gathered layer by resizing its storage, which no op shows."""
 
     def __init__(self):
         super().__init__()
@@ -127,7 +160,7 @@ class Measured(LiveBytes):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         now = sum(storage.nbytes() for storage in self.resized.values())
         self.live, self.resized_bytes = self.live + now - self.resized_bytes, now
-        if func is torch.ops.aten.empty.memory_format and kwargs.get("dtype") == torch.bfloat16:
+        if func is torch.ops.aten.empty.memory_format and called_by_fsdp():
             result = func(*args, **kwargs)
             self.resized[id(result.untyped_storage())] = result.untyped_storage()
             return result

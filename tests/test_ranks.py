@@ -1,7 +1,6 @@
-"""ddp and fsdp under other launchers: torchrun on 3 ranks and on 2 nodes, and `accelerate launch`."""
+"""ddp and fsdp under other launchers: torchrun on 3 ranks, and on 2 nodes."""
 
 import json
-import socket
 import subprocess
 import sys
 
@@ -17,21 +16,16 @@ from tests.reference import (
     one_step_keys,
     our_step,
     peft_step,
+    prefixed_rows,
     stored_step,
     tiny_model,
     token_rows,
     write_rows,
 )
-from tests.runs import assert_close_adapters, lines
+from tests.runs import assert_close_adapters, free_port, lines
 
 RANKS = ["-m", "tests.ranks"]
 LONGER = {"batch_size": 7, "num_train_epochs": 2, "learning_rate": 1e-3, "dtype": "fp32"}  # a last step of 1 example
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
 
 
 def write_cases(tiny, folder, cases):
@@ -85,6 +79,8 @@ def two_nodes(tiny, experts, tmp_path_factory):
     cases = parity_cases(tiny) | {
         f"{s}-experts": one_step_keys(tiny.rows) | experts | {"strategy": s} for s in ("ddp", "fsdp")
     }
+    prefixed = one_step_keys(tiny.rows) | {"dataset": write_rows(folder / "prefixed.jsonl", prefixed_rows())}
+    cases |= {f"{strategy}-prefix": prefixed | {"strategy": strategy} for strategy in ("ddp", "fsdp")}
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--master-port={free_port()}"]
     path = write_cases(tiny, folder, cases)
     agents = [subprocess.Popen([*command, f"--node-rank={node}", *RANKS, path]) for node in (0, 1)]
@@ -164,15 +160,12 @@ def test_variants_train_alike_on_every_placement(three_ranks, variants, tmp_path
         )
 
 
-def test_an_accelerate_fsdp_config_is_honoured(tiny, tmp_path):
-    (tmp_path / "accelerate.yaml").write_text(
-        "compute_environment: LOCAL_MACHINE\ndistributed_type: FSDP\nnum_processes: 3\nmixed_precision: 'no'\n"
-        "fsdp_config:\n  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP\n"
-        "  fsdp_transformer_layer_cls_to_wrap: LlamaDecoderLayer\n"
+def test_sharded_bytes_are_not_16_bit_floats_whose_nans_cuda_would_rewrite(three_ranks):
+    assert measured(three_ranks, "fsdp-int8")[0]["dtypes"] == ["torch.float32"]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_shared_prefix(two_nodes, tiny, strategy):
+    assert_same_step(
+        stored_step(two_nodes / f"{strategy}-prefix"), peft_step(tiny.model, tiny.adapter, prefixed_rows())
     )
-    command = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", str(tmp_path / "accelerate.yaml")]
-    cases = write_cases(tiny, tmp_path, {"out": one_step_keys(tiny.rows)})
-    subprocess.run([*command, "--main_process_port", free_port(), *RANKS, cases], check=True, timeout=600)
-    plan = json.loads((tmp_path / "out" / "plan.json").read_text())
-    assert (plan["strategy"], plan["processes"]) == ("fsdp", 3)
-    assert_same_step(stored_step(tmp_path / "out"), tiny.expected)

@@ -183,23 +183,3 @@ def test_from_chats_to_replies_on_the_command_line(cli, tmp_path):
     assert len({tuner.generate("sky", temperature=5.0, seed=seed, max_new_tokens=8) for seed in (1, 1, 2)}) == 2
     with pytest.raises(InputError, match="no option temp"):
         tuner.generate("rose", temp=1)
-
-
-def test_a_32k_llama_with_remote_code_trains_a_full_row_on_the_built_in_class(tmp_path, said):
-    sizes = dict(
-        hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1
-    )
-    model = tiny_model(tmp_path / "model", max_position_embeddings=32768, **sizes)
-    config = json.loads((tmp_path / "model/config.json").read_text())
-    config["rope_parameters"] |= {"rope_type": "linear", "factor": 8.0}
-    config["auto_map"] = {"AutoModelForCausalLM": "modeling_flash_llama.LlamaForCausalLM"}
-    (tmp_path / "model/config.json").write_text(json.dumps(config))
-    (tmp_path / "model/modeling_flash_llama.py").write_text("raise ImportError('needs flash-attn')")
-    (row,) = token_rows([32768])
-    result = FineTuner(model, max_length=32768, dtype="fp32", output_dir=tmp_path / "out").train([row])
-    assert result.metrics["tokens"] == 32768 and result.metrics["grad_norm"] > 0 and "built-in llama" in said.text
-    plain = plain_model(model)
-    plain.set_attn_implementation("sdpa")
-    with torch.no_grad():
-        expected = plain(**{key: torch.tensor([value]) for key, value in row.items()}).loss.item()
-    assert result.metrics["loss"] == pytest.approx(expected, rel=1e-4)

@@ -7,6 +7,7 @@ from typing import Any
 
 from loratune.data.json_rows import parse_json
 from loratune.data.rows import Rows
+from loratune.internals import FEATURE_TYPE_KEY
 
 
 def _as_written(value: Any, kind: Any) -> Any:
@@ -26,7 +27,7 @@ def _rows(batches: Iterable[Any], schema: Any) -> Iterator[dict[str, Any]]:
     labels = {
         key: dict(enumerate(feature["names"]))
         for key, feature in features.items()
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        if isinstance(feature, dict) and feature.get(FEATURE_TYPE_KEY) == "ClassLabel"
     }
     for batch in batches:
         kinds = {field.name: field.type for field in batch.schema}

@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
-from loratune import encoding, files
+from loratune import files
+from loratune.caches import cache_dir, code_digest
 from loratune.config import Config
 from loratune.data import store
 from loratune.data.build import Builder, Part
@@ -34,12 +34,6 @@ def _tokenizer_digest(tokenizer: Any) -> str:
         backend.no_padding()
     rules = tokenizer.get_vocab() if backend is None else backend.to_str()
     return _digest(rules, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.encode("a"))
-
-
-def _code_digest() -> str:
-    """A change to the code that makes examples must not be answered with the old ones."""
-    paths = [*sorted(Path(__file__).parent.glob("*.py")), Path(encoding.__file__)]
-    return _digest([path.read_text(encoding="utf-8") for path in paths], version("transformers"))
 
 
 def _save(path: Path, part: Part, evaluation: Part | None, fingerprint: str | None) -> None:
@@ -86,8 +80,9 @@ def _prepared(
         _tokenizer_digest(tokenizer),
     )
     wording = [[(source.name, source.notes) for source in group] for group in sources.values()]
-    key = _digest(content, wording, vocab_size, config.new_tokens, bool(config.chat_template), _code_digest())
-    folder = files.cache_dir("data").absolute() / key[:32]
+    code = code_digest("data/*.py encoding.py", "transformers")
+    key = _digest(content, wording, vocab_size, config.new_tokens, bool(config.chat_template), code)
+    folder = cache_dir("data").absolute() / key[:32]
 
     def build(partial: Path) -> None:
         parts: list[Part] = []

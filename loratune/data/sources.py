@@ -17,6 +17,7 @@ from loratune.data.rows import Rows, Source, plural
 from loratune.data.tables import read_delimited, read_workbook
 from loratune.encoding import as_text
 from loratune.errors import InputError
+from loratune.internals import dataset_fingerprint
 
 _TEXT_FORMS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".md")
 _FORMS = (*_TEXT_FORMS, ".parquet", ".arrow", ".feather", ".xlsx")
@@ -119,7 +120,11 @@ def _hub(spec: str, evaluation: bool) -> Source:
     if not split:
         split, data = _split(spec, data, evaluation)
     return Source(
-        f"{name}:{subset}:{split}", "row", data._fingerprint, lambda _: enumerate(dataset_rows(data), 1), len(data)
+        f"{name}:{subset}:{split}",
+        "row",
+        dataset_fingerprint(data),
+        lambda _: enumerate(dataset_rows(data), 1),
+        len(data),
     )
 
 

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from loratune.data.messages import Chat, Message
 from loratune.data.rows import RowError
 from loratune.errors import InputError
+from loratune.internals import chat_environment
 
 Tools = list[dict[str, Any]] | None
 
@@ -69,12 +70,10 @@ class Ending(NamedTuple):
 
 class Template:
     def __init__(self, tokenizer: Any, with_tools: bool = False) -> None:
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
         try:
             self.source: str = tokenizer.get_chat_template(tools=_TOOLS if with_tools else None)
             # apply_chat_template's own sandboxed template, without its copying of each message on each call.
-            self._compiled = _compile_jinja_template(self.source).environment.from_string(self.source)
+            self._compiled = chat_environment().from_string(self.source)
         except Exception as error:
             raise InputError(
                 f"The chat template is not valid: {error}. Mend it, or name another with `chat_template`."

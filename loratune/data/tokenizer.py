@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from loratune.config import Config
+from loratune.downloads import find_file
 from loratune.encoding import decode
 from loratune.errors import InputError
+from loratune.internals import has_file
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -18,13 +20,10 @@ _FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.j
 
 def _load(name: str, revision: str | None, trust_remote_code: bool) -> PreTrainedTokenizerBase | None:
     from transformers import AutoTokenizer
-    from transformers.utils import cached_file
 
     try:
         # Without these files AutoTokenizer may build an empty tokenizer, which turns every text into nothing.
-        if not any(
-            cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False) for file in _FILES
-        ):
+        if not any(has_file(name, file, revision) for file in _FILES):
             return None
         return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     except Exception as error:  # the Hub, transformers and tokenizers each have their own
@@ -93,7 +92,10 @@ def load_tokenizer(config: Config, source: str | None = None) -> PreTrainedToken
             raise InputError(f"The `chat_template` {config.chat_template} is empty. Name a .jinja file or a model.")
         _without_second_start(tokenizer)
     elif not tokenizer.chat_template:
-        tokenizer.chat_template = "{{- bos_token -}}" * bool(start_ids(tokenizer)) + DEFAULT_TEMPLATE
+        # transformers takes a failed download of this file for its absence.
+        own = None if source else find_file(config.model, "chat_template.jinja", config.revision)
+        default = "{{- bos_token -}}" * bool(start_ids(tokenizer)) + DEFAULT_TEMPLATE
+        tokenizer.chat_template = (own and decode(own.read_bytes())) or default
     if config.new_tokens:
         from transformers import AddedToken
 

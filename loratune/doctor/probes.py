@@ -4,8 +4,6 @@ import importlib
 import json
 import os
 import resource
-import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,21 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from loratune.doctor.finding import Finding, advice
+from loratune.hardware import driver_cards
 from loratune.sizes import MB, format_size
 
 _KERNEL_REMEDIES = {
     "wrong": "Training stays right without it. Please report this, with the output of `loratune doctor --json`.",
     "failed": "Free the card's memory, and install a C compiler and the Triton version that torch requires.",
 }
-
-
-def driver_cards() -> list[str]:
-    """The cards that NVIDIA's driver lists, whatever torch makes of them."""
-    if not shutil.which("nvidia-smi"):
-        return []
-    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    listed = subprocess.run(query, capture_output=True, text=True, timeout=60)
-    return listed.stdout.strip().splitlines() if listed.returncode == 0 else []
 
 
 def _no_cards(built_for: str | None) -> Finding:

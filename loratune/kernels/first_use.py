@@ -1,8 +1,6 @@
 """The first-use check: a device kernel runs only where it has matched its reference and beaten the torch route."""
 
-import hashlib
 import importlib
-import importlib.metadata
 import json
 import os
 import time
@@ -15,6 +13,7 @@ import torch
 from filelock import FileLock
 
 from loratune import files
+from loratune.caches import cache_file, code_digest
 from loratune.kernels import attention, choice, int8, trials
 from loratune.kernels.agreement import disagreement, first_line
 from loratune.terminal import log
@@ -104,11 +103,8 @@ def _judge(name: str, device: torch.device, dtype: torch.dtype) -> Verdict:
 
 def _cache_file(device: torch.device, dtype: torch.dtype) -> Path:
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    triton = [found.version for found in importlib.metadata.distributions(name="triton")]
-    key = hashlib.sha256(repr((card, dtype, torch.__version__, torch.version.cuda, triton, _interpreting())).encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
-        key.update(source.read_bytes())
-    return files.cache_dir("kernels") / f"{key.hexdigest()[:24]}.json"
+    code = code_digest("kernels/*.py", "triton")
+    return cache_file("kernels", card, dtype, torch.__version__, torch.version.cuda, _interpreting(), code)
 
 
 def _read(path: Path) -> dict[str, Verdict]:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from loratune.internals import int8_mm
+from loratune.internals import int8_mm, is_fake
 from loratune.kernels.choice import kernel_op, op
 from loratune.kernels.matrix import LowRank, Matrix, Parts, tile_side
 from loratune.kernels.support import product_dtype, support
@@ -23,7 +23,7 @@ _hadamard_on: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
 def hadamard(like: Tensor) -> Tensor:
     """H on a tensor's device and in its dtype, kept so that no step waits for the copy."""
-    if type(like) is not Tensor:  # a traced stand-in
+    if is_fake(like):
         return _HADAMARD.to(like.device, like.dtype)
     if (like.device, like.dtype) not in _hadamard_on:
         _hadamard_on[like.device, like.dtype] = _HADAMARD.to(like.device, like.dtype)

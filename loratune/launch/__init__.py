@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from loratune.launch.joining import join
+from loratune.errors import Stopped
+from loratune.launch.joining import abandon, join
 from loratune.launch.workers import run_on_workers
 from loratune.placement import Group
 from loratune.run.job import Caller, Job
@@ -16,4 +17,9 @@ T = TypeVar("T")
 def execute(action: Callable[[Job, Group, Caller], T], job: Job, group: Group, caller: Caller) -> T:
     if job.plan.in_lockstep and group.size == 1:
         return run_on_workers(action, job, caller)
-    return action(job, group, caller)
+    try:
+        return action(job, group, caller)
+    except BaseException as error:
+        if job.plan.devices[0] != "cpu" and not isinstance(error, Stopped):  # ranks stop together
+            abandon()
+        raise

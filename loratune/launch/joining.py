@@ -30,6 +30,18 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
+def abandon() -> None:
+    """After this rank's failure: closing NCCL at exit would wait for peers that are still inside a collective."""
+    atexit.unregister(_leave)
+
+
+def _connect(device: str) -> None:
+    """NCCL allocates on first use, outside torch's cache, so it is first used while the card is empty."""
+    for count in (1, 2**24):  # small and large messages take different routes
+        dist.all_reduce(torch.zeros(count, device=device))
+    torch.cuda.synchronize(device)
+
+
 @cache
 def join_group(rank: int, size: int, local_rank: int, device: str) -> Group:
     on_card = device.startswith("cuda")
@@ -38,6 +50,8 @@ def join_group(rank: int, size: int, local_rank: int, device: str) -> Group:
     if not dist.is_initialized():
         dist.init_process_group("nccl" if on_card else "gloo", rank=rank, world_size=size, timeout=_PATIENCE)
         atexit.register(_leave)
+        if on_card:
+            _connect(device)
     return Group(rank, size, local_rank, dist.new_group(backend="gloo", timeout=_PATIENCE))
 
 

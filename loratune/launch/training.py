@@ -7,19 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from loratune.data import Examples, announce
+from loratune.data import announce
 from loratune.data.steps import Steps
 from loratune.errors import OutOfMemory, Stopped
 from loratune.hardware import Hardware
 from loratune.launch import execute
 from loratune.placement import Group
-from loratune.plan import DataShape, Plan
-from loratune.run.folder import Identity, RunFolder
+from loratune.plan import DataShape
+from loratune.run.folder import Identity, RunFolder, writing
 from loratune.run.job import Caller, Job
-from loratune.run.loop import train_job, writing
+from loratune.run.loop import train_job
 from loratune.run.observers import Observer, make_observers
 from loratune.run.preparation import Preparation
 from loratune.run.result import Result
+from loratune.run.samples import choose_samples
 from loratune.run.signals import StopRequest
 from loratune.terminal import log
 
@@ -46,11 +47,6 @@ class _Listener:
                 self._on_step(dict(line))
             except Exception as error:  # raised again once the run is saved
                 self.error, self._stop.number = error, signal.SIGTERM
-
-
-def _samples(wanted: int | str, plan: Plan, examples: Examples) -> list[int]:
-    count = wanted if isinstance(wanted, int) else 0 if plan.reads_disk_every_step else 2
-    return list(range(min(count, len(examples)))) if examples.is_chat else []
 
 
 def _run_to_the_end(job: Job, folder: RunFolder, group: Group, caller: Caller) -> None:
@@ -102,7 +98,7 @@ def train(prepared: Preparation, hardware: Hardware, group: Group, on_step: OnSt
             stack.callback(observer.close)
         stop.training = group.rank > 0  # only rank 0 hears that training has started
         listener = _Listener(observers, on_step, total, stop)
-        samples = _samples(config.sample_replies, plan, evaluation or examples)
+        samples = choose_samples(config.sample_replies, plan, evaluation or examples)
         job = Job(blueprint, plan, weights.paths, prepared.adapter, examples, evaluation, samples=samples)
         try:
             with stop.listening():

@@ -27,7 +27,7 @@ from loratune.terminal import log
 
 T = TypeVar("T")
 
-_SECONDS_FOR_OTHER_ERRORS = 1.0
+_SECONDS_FOR_OTHER_ERRORS, _SECONDS_TO_DIE = 1.0, 60.0
 
 
 def _start_agent(count: int, address: Path, output: Path) -> subprocess.Popen[bytes]:
@@ -45,14 +45,26 @@ def _start_agent(count: int, address: Path, output: Path) -> subprocess.Popen[by
         )
 
 
+def _holds_memory(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False
+
+
 def _kill(agent: subprocess.Popen[bytes]) -> None:
+    family = []
     with suppress(psutil.Error):
         family = psutil.Process(agent.pid).children(recursive=True)
-        agent.kill()
-        for process in family:
-            with suppress(psutil.Error):
-                process.kill()
+    agent.kill()
+    for process in family:
+        with suppress(psutil.Error):
+            process.kill()
     agent.wait()
+    # The caller may plan again at once, and a card's memory is free only when its worker has gone.
+    deadline = time.monotonic() + _SECONDS_TO_DIE
+    while any(map(_holds_memory, family)) and time.monotonic() < deadline:
+        time.sleep(0.02)
 
 
 class _Relay:

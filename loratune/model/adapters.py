@@ -11,10 +11,11 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from loratune.config import Config
+from loratune.downloads import find_file
 from loratune.errors import InputError
 from loratune.model.modules import FrozenLinear, FrozenModule
 from loratune.model.network import Network
-from loratune.model.source import find_file, read_json
+from loratune.model.source import read_json
 from loratune.model.weights import Weights
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"

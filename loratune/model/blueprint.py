@@ -11,6 +11,7 @@ import torch
 
 from loratune.config import Config
 from loratune.errors import InputError
+from loratune.internals import ORIGIN_KEY
 from loratune.model.prequantized import stored_quantization
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -42,6 +43,11 @@ class Blueprint:
     @property
     def text_config(self) -> Any:
         return self.model_config.get_text_config(decoder=True)
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        """The model's config, wherever it was read from."""
+        return self.model_config.to_dict() | {ORIGIN_KEY: None}
 
     @property
     def quantization(self) -> str:

@@ -1,18 +1,17 @@
 """Which shortcuts are exact for an architecture: each is tried on a tiny twin, against plain transformers and PEFT."""
 
-import hashlib
 import json
 import tempfile
 import warnings
 from contextlib import suppress
 from dataclasses import asdict, replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from loratune import files
+from loratune.caches import cache_file, code_digest
 from loratune.errors import InputError
 from loratune.model.blueprint import DTYPES, Blueprint, Shortcuts, quiet_transformers
 from loratune.model.comparison import Comparison, Outcome
@@ -116,16 +115,9 @@ def _examine(blueprint: Blueprint, folder: Path) -> Verdict:
 
 
 def _cache_file(blueprint: Blueprint) -> Path:
-    architecture = blueprint.model_config.to_dict()
-    architecture.pop("_name_or_path", None)
     settings = _twin_settings(blueprint), blueprint.storage_dtype, bool(blueprint.new_token_ids)
-    libraries = [version(name) for name in ("torch", "transformers", "peft")]
-    digest = hashlib.sha256(json.dumps([architecture, settings, libraries], default=str).encode())
-    package = Path(__file__).parent.parent
-    sources = [*package.glob("model/*.py"), *package.glob("kernels/*.py")]
-    for path in sorted(sources):
-        digest.update(path.read_bytes())
-    return files.cache_dir("selfcheck") / f"{digest.hexdigest()[:32]}.json"
+    code = code_digest("model/*.py kernels/*.py", "torch transformers peft")
+    return cache_file("selfcheck", blueprint.architecture, settings, code)
 
 
 def _verdict(blueprint: Blueprint) -> Verdict:

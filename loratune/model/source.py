@@ -1,15 +1,11 @@
 """Find a model on disk or on the Hub, and refuse what cannot be trained. Reads no weights."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
-
 from loratune.config import Config
+from loratune.downloads import fetch_files, find_file
 from loratune.errors import InputError
 
 _UNQUANTIZED = "Use the unquantized (bf16) model, with `quantization: int8` or `nf4` to save memory."
@@ -19,48 +15,6 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-
-
-@contextmanager
-def _hub_failures(name: str) -> Iterator[None]:
-    try:
-        yield
-    except hub_errors.GatedRepoError:
-        raise InputError(
-            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
-            "then run `hf auth login` or set HF_TOKEN."
-        ) from None
-    except hub_errors.RevisionNotFoundError:
-        raise InputError(f"{name} has no such revision. Correct or remove `revision`.") from None
-    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
-        raise InputError(
-            f"{name} is neither a folder here nor a model on the Hub. Check the spelling; "
-            "for a private model, run `hf auth login` or set HF_TOKEN."
-        ) from None
-    except (hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError) as error:
-        response = getattr(error.__cause__ or error, "response", None)
-        cause = f"the Hub answered {response.status_code}" if response is not None else "the Hub cannot be reached"
-        raise InputError(
-            f"{name} is not a folder here or in the download cache, and {cause}. Check the name, the network, "
-            "HF_HUB_OFFLINE and HF_TOKEN, or name a local folder."
-        ) from None
-
-
-def find_file(name: str, filename: str, revision: str | None = None) -> Path | None:
-    """A file of a folder or Hub repository, downloaded if need be, or None if it has none."""
-    if Path(name).is_dir():
-        return path if (path := Path(name) / filename).exists() else None
-    with _hub_failures(name):
-        try:
-            return Path(huggingface_hub.hf_hub_download(name, filename, revision=revision))
-        except hub_errors.RemoteEntryNotFoundError:
-            return None
-        except hub_errors.LocalEntryNotFoundError:
-            if filename == "config.json" or not huggingface_hub.try_to_load_from_cache(
-                name, "config.json", None, revision
-            ):
-                raise
-            return None  # offline, and the cached repository has no such file
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -136,7 +90,5 @@ def fetch_weights(config: Config) -> list[Path]:
     if found.suffix != ".json":
         return [found]
     shards = sorted(set(read_json(found).get("weight_map", {}).values()))
-    if not Path(name).is_dir():
-        with _hub_failures(name):
-            huggingface_hub.snapshot_download(name, revision=config.revision, allow_patterns=shards)
+    fetch_files(name, shards, config.revision)
     return [found.parent / shard for shard in shards]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from loratune.hardware import Hardware
 from loratune.model.prequantized import stored_quantization
 from loratune.plan.footprints import Problem
 from loratune.plan.plan import Plan
@@ -49,6 +50,12 @@ def transfer_warnings(problem: Problem, plan: Plan) -> list[str]:
     return [
         f"{what} will take longer than computing: it hides behind {needed:,.0f} tokens, not {tokens:,.0f}. {remedy}."
     ]
+
+
+def hardware_warnings(hardware: Hardware) -> list[str]:
+    if not hardware.unusable_card:
+        return []
+    return [f"This runs on the CPU, since torch cannot use the GPU ({hardware.unusable_card}). Run `loratune doctor`."]
 
 
 def model_notes(problem: Problem, plan: Plan) -> list[str]:

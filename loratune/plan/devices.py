@@ -34,18 +34,26 @@ class Devices:
         return GB + budget // 10 if self.on_cpu else GB * (2 if ranks > 1 else 1) + budget // 25
 
 
+def _asked_by(launcher: Launcher | None) -> str | None:
+    """The placement that an accelerate config asks for."""
+    if launcher is None or launcher.settings.get("ACCELERATE_USE_FSDP", "").lower() != "true":
+        return None
+    sharding = {launcher.settings.get(key) for key in ("FSDP_SHARDING_STRATEGY", "FSDP_RESHARD_AFTER_FORWARD")}
+    return "ddp" if sharding & {"NO_SHARD", "3"} else "fsdp"
+
+
 def _check_launcher(config: Config, launcher: Launcher) -> None:
     alone = "Run `loratune train CONFIG` or `python SCRIPT` with no launcher."
-    if launcher.wants == "deepspeed":
+    if launcher.deepspeed:
         raise InputError(f"This is a DeepSpeed launch, and loratune shards by itself (`strategy: fsdp`). {alone}")
     if config.strategy in ("single", "device_map", "offload"):
         raise InputError(
             f"`strategy: {config.strategy}` runs in one process, and {launcher.name} started {launcher.world_size}. "
             + alone
         )
-    if launcher.wants and config.strategy not in ("auto", launcher.wants):
+    if (asked := _asked_by(launcher)) and config.strategy not in ("auto", asked):
         raise InputError(
-            f"The accelerate config asks for {launcher.wants}, and `strategy` is {config.strategy}. Remove `strategy`. "
+            f"The accelerate config asks for {asked}, and `strategy` is {config.strategy}. Remove `strategy`. "
             f"Or: {alone}"
         )
     if launcher.settings.get("FSDP_OFFLOAD_PARAMS", "").lower() == "true":
@@ -79,7 +87,7 @@ def _cards(config: Config, hardware: Hardware) -> list[Card]:
 
 def _allowed(config: Config, launcher: Launcher | None, count: int, on_cpu: bool) -> tuple[list[str], dict[str, str]]:
     order = ["ddp", "single", "fsdp", "device_map", "offload"]
-    if forced := config.strategy if config.strategy != "auto" else launcher and launcher.wants:
+    if forced := config.strategy if config.strategy != "auto" else _asked_by(launcher):
         source = "`strategy`" if config.strategy != "auto" else "the accelerate config"
         excluded = {name: f"{source} asks for {forced}" for name in order if name != forced}
     elif launcher:

@@ -127,5 +127,5 @@ def make_plan(blueprint: Blueprint, data: DataShape, hardware: Hardware) -> Plan
         reason=_FOOTPRINTS[plan.strategy][1],
         rejected=slower | search.rejected | problem.devices.excluded,
         notes=plan.notes + advice.model_notes(problem, plan),
-        warnings=advice.transfer_warnings(problem, plan),
+        warnings=advice.hardware_warnings(hardware) + advice.transfer_warnings(problem, plan),
     )

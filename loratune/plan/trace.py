@@ -1,6 +1,5 @@
 """Activation memory, found by running one layer of each kind on tensors that have shapes and no data."""
 
-import hashlib
 import json
 import logging
 import math
@@ -8,8 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
-from functools import cache, cached_property
-from importlib.metadata import version
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loratune.caches import cache_file, code_digest
 from loratune.data.store import Example
-from loratune.files import cache_dir, write_text
+from loratune.files import write_text
 from loratune.internals import dispatch_mode_class, fake_tensor_mode
 from loratune.kernels.support import Support, assuming
 from loratune.model.batch import Batch, BatchTensors, pack
@@ -102,14 +101,6 @@ def _quiet_fake_errors() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-@cache
-def _code_digest() -> str:
-    package = Path(__file__).parents[1]
-    sources = sorted([*package.glob("model/*.py"), *package.glob("kernels/*.py"), Path(__file__)])
-    libraries = repr([version(name) for name in ("torch", "transformers")])
-    return hashlib.sha256(libraries.encode() + b"".join(path.read_bytes() for path in sources)).hexdigest()
-
-
 class Tracer:
     def __init__(self, blueprint: Blueprint, support: Support, data: DataShape) -> None:
         self._support, self._data = support, data
@@ -190,14 +181,13 @@ class Tracer:
 
     def _cache_file(self, tokens: int, slice_tokens: int | None) -> Path:
         network, data = self.network, self._data
-        architecture = network.blueprint.model_config.to_dict() | {"_name_or_path": None}
         units = [*network.outer_units, *network.layer_units]
         shapes = [(name, tensor.shape) for unit in units for name, _, tensor in unit.small_tensors()]
         formats = [slot.format for unit in units for slot in unit.slots]
         settings = network.blueprint.dtype, network.shortcuts, network.lora, self._support
         work = tokens, slice_tokens, data.longest, data.target_share
-        key = repr((architecture, shapes, formats, settings, work, _code_digest()))
-        return cache_dir("traces") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+        code = code_digest("model/*.py kernels/*.py plan/trace.py", "torch transformers")
+        return cache_file("traces", network.blueprint.architecture, shapes, formats, settings, work, code)
 
     def _remembered(self, tokens: int, slice_tokens: int | None) -> Activations:
         """A trace takes a second or two, so a second run reads the first one's."""

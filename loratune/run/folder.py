@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
 from loratune.config import Config, to_yaml
-from loratune.errors import InputError
+from loratune.errors import InputError, RunError
 from loratune.files import PARTIAL, atomic, remove, write_text
 from loratune.model.adapters import CONFIG_FILE, WEIGHTS_FILE
 from loratune.model.source import read_json
@@ -38,6 +39,17 @@ _CONTENT_KEYS = {
     "data": "dataset columns max_examples max_length chat_template eval_fraction",
     "evaluation data": "eval_dataset eval_fraction max_eval_examples",
 }
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise RunError(
+            f"Cannot write to {folder}: {getattr(error, 'strerror', None) or error}. The last checkpoint is whole. "
+            "Free some disk space and run it again to go on from there."
+        ) from None
 
 
 @dataclass(frozen=True)

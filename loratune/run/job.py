@@ -11,6 +11,7 @@ import torch
 
 from loratune.data import Examples
 from loratune.data.steps import split_step
+from loratune.internals import empty_pinned_cache
 from loratune.kernels.choice import compiling
 from loratune.kernels.first_use import check_kernels
 from loratune.model.adapters import initialize, load_adapter
@@ -68,12 +69,26 @@ class Loaded:
 
 
 @contextmanager
+def _on_card(device: str) -> Iterator[None]:
+    """Libraries use the current card unasked. cuDNN's attention, an H100's default, is built anew for each length."""
+    had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        with torch.cuda.device(device):
+            yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
+
+
+@contextmanager
 def loaded(job: Job, group: Group) -> Iterator[Loaded]:
     """The model, placed and ready. Its memory is given back on the way out, whoever still holds a traceback."""
     plan, blueprint = job.plan, job.blueprint
     own = [plan.devices[group.local_rank]] if plan.in_lockstep else plan.devices
     with ExitStack() as stack:
         stack.enter_context(reusing_memory(plan))
+        if own[0].startswith("cuda"):
+            stack.enter_context(_on_card(own[0]))
         for device in map(torch.device, dict.fromkeys(own)):
             check_kernels(device, DTYPES[blueprint.dtype], blueprint.quantization)
         model = Loaded(job, group)
@@ -96,3 +111,4 @@ def _release(model: Loaded) -> None:
     gc.collect()  # modules whose forward we replaced refer to themselves
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+        empty_pinned_cache()

@@ -1,7 +1,6 @@
 """The one training loop."""
 
 import gc
-import json
 import math
 import signal
 import time
@@ -11,21 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from loratune.data import load_tokenizer
 from loratune.data.steps import Steps
 from loratune.errors import OutOfMemory, RunError, Stopped
-from loratune.files import write_text
 from loratune.model.adapters import WEIGHTS_FILE, named_adapters
 from loratune.placement import Group
 from loratune.run.checkpoints import OPTIMIZER_FILE, State, read_state
 from loratune.run.evaluation import mean_loss
-from loratune.run.folder import RunFolder
-from loratune.run.generation import Replier
+from loratune.run.folder import RunFolder, writing
 from loratune.run.job import Caller, Job, Loaded, loaded
 from loratune.run.memory import is_out_of_memory, peak_bytes
+from loratune.run.samples import write_samples
 from loratune.run.update import Updater, learning_rate
 from loratune.terminal import log
 
@@ -33,7 +29,6 @@ SECONDS_BETWEEN_SAVES = 600
 _MOST_SKIPS_IN_A_ROW = 3
 _FIRST_FP16_SCALE, _STEPS_BEFORE_DOUBLING = 2.0**14, 500
 _PROFILED_STEPS = 3
-_SAMPLE_TOKENS = 48
 
 
 class Loop:
@@ -198,34 +193,6 @@ def _is_due(step: int, interval: int | None) -> bool:
     return interval is not None and step % interval == 0
 
 
-@contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise RunError(
-            f"Cannot write to {folder}: {getattr(error, 'strerror', None) or error}. The last checkpoint is whole. "
-            "Free some disk space and run it again to go on from there."
-        ) from None
-
-
-def _write_samples(job: Job, model: Loaded) -> None:
-    config, examples = job.blueprint.config, job.evaluation or job.examples
-    assert examples is not None
-    try:
-        rows = Replier(model, load_tokenizer(config)).before_and_after(examples, job.samples, _SAMPLE_TOKENS)
-    except Exception as error:  # the run is saved already, and must not fail over its report
-        log.warning(f"The report has no sample replies, since generating failed: {error}")
-        return
-    if model.group.rank == 0:
-        samples = [
-            {"prompt": r["prompt"], "expected": r["expected"], "before": r["base_prediction"], "after": r["prediction"]}
-            for r in rows
-        ]
-        with writing(Path(config.output_dir)):
-            write_text(Path(config.output_dir) / "samples.json", json.dumps(samples, indent=2) + "\n")
-
-
 def train_job(job: Job, group: Group, caller: Caller) -> None:
     with loaded(job, group) as model, torch.enable_grad():
         loop = Loop(job, model, caller)
@@ -234,4 +201,4 @@ def train_job(job: Job, group: Group, caller: Caller) -> None:
         loop.run()
         del loop
         if job.samples:
-            _write_samples(job, model)
+            write_samples(job, model)

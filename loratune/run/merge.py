@@ -16,12 +16,14 @@ import torch
 from torch import Tensor
 
 from loratune.data import stop_strings, stop_token_ids
+from loratune.downloads import find_file
 from loratune.errors import InputError, RunError
 from loratune.files import atomic, free_disk_bytes
+from loratune.internals import DERIVED_KEY, ORIGIN_KEY
 from loratune.model import prequantized
 from loratune.model.adapters import CONFIG_FILE, read_adapter
 from loratune.model.blueprint import Blueprint, plain_skeleton
-from loratune.model.source import fetch_weights, find_file, read_json
+from loratune.model.source import fetch_weights, read_json
 from loratune.model.weights import Weights
 from loratune.run.shard_writer import Pending, write_shards
 from loratune.sizes import MB, format_size
@@ -191,7 +193,7 @@ def _model_settings(blueprint: Blueprint, base: Path, unties: bool) -> dict[str,
     text = values.get("text_config") or values
     for part in (values, text):
         part.pop("quantization_config", None)
-        part.pop("_name_or_path", None)
+        part.pop(ORIGIN_KEY, None)
         if unties:
             part["tie_word_embeddings"] = False
         if blueprint.new_token_ids and (part is text or "vocab_size" in part):
@@ -204,7 +206,7 @@ def _generation_settings(blueprint: Blueprint, tokenizer: Any) -> dict[str, Any]
 
     path = find_file(blueprint.config.model, "generation_config.json", blueprint.config.revision)
     values = read_json(path) if path else GenerationConfig.from_model_config(blueprint.model_config).to_diff_dict()
-    values.pop("_from_model_config", None)  # or transformers may take the end token from config.json again
+    values.pop(DERIVED_KEY, None)  # or transformers may take the end token from config.json again
     if tokenizer is not None:
         own = values.get("eos_token_id")
         ends = [*stop_token_ids(tokenizer), *(own if isinstance(own, list) else [own])]

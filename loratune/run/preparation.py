@@ -11,13 +11,15 @@ import torch
 
 from loratune.config import Config
 from loratune.data import Examples, load_tokenizer, new_token_ids, prepare, prepare_eval
+from loratune.downloads import find_file
 from loratune.hardware import Hardware
+from loratune.internals import ORIGIN_KEY
 from loratune.kernels.first_use import known_verdicts
 from loratune.model.adapters import adopt_adapter_settings, check_adapter
 from loratune.model.blueprint import DTYPES, Blueprint, plain_skeleton
 from loratune.model.network import Network
 from loratune.model.selfcheck import check_architecture
-from loratune.model.source import fetch_weights, find_file, read_json, read_model_config
+from loratune.model.source import fetch_weights, read_json, read_model_config
 from loratune.model.weights import Weights
 from loratune.plan import DataShape, Plan, choose_precision, make_plan
 
@@ -70,8 +72,6 @@ class Preparation:
     def model_digest(self, weights: Weights) -> str:
         path = find_file(self.config.model, "config.json", self.config.revision)
         values = {
-            k: v
-            for k, v in (read_json(path) if path else {}).items()
-            if k not in ("_name_or_path", "transformers_version")
+            k: v for k, v in (read_json(path) if path else {}).items() if k not in (ORIGIN_KEY, "transformers_version")
         }
         return hashlib.sha256(json.dumps([values, weights.digest()], sort_keys=True).encode()).hexdigest()[:16]

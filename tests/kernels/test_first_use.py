@@ -139,3 +139,13 @@ def test_old_cards_and_the_switch_keep_to_torch(kernels, monkeypatch):
 def test_no_kernel_is_wrong_on_this_card(dtype):
     verdicts = first_use.judge_kernels(torch.device("cuda:0"), dtype, "int8", again=True)
     assert not {name: verdict for name, verdict in verdicts.items() if verdict.outcome in ("wrong", "failed")}
+
+
+@pytest.mark.parametrize("shape", trials.AWKWARD)
+def test_a_right_attention_kernel_that_rounds_otherwise_passes_every_trial(shape):
+    def other(q, k, v, lengths, boundaries, kind):
+        return attention.attention_reference(q.float(), k.float(), v.float(), lengths, kind).to(q.dtype)
+
+    for args in trials.Inputs(CPU, torch.bfloat16).packed_attention(*shape):
+        expected = trials.with_gradients(attention.packed_attention)(*trials.copied(args, CPU, widen=True))
+        assert first_use.disagreement(trials.with_gradients(other)(*args), expected) is None

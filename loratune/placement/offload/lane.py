@@ -5,6 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loratune.internals import empty_pinned_cache
+from loratune.sizes import pinned_size
+
 
 class Lane:
     """For a device whose work is done when its call returns."""
@@ -14,6 +17,10 @@ class Lane:
 
     def host_empty(self, *shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
         return torch.empty(shape, dtype=dtype)
+
+    def block_bytes(self, size: int) -> int:
+        """How much host memory to ask for, for `size` bytes that will be needed again in later steps."""
+        return size
 
     def mark(self) -> Any:
         """The point that computing has been queued up to."""
@@ -28,14 +35,23 @@ class CudaLane(Lane):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._stream = torch.cuda.Stream(device)
+        self._block = 0
 
     def host_empty(self, *shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
         return torch.empty(shape, dtype=dtype, pin_memory=True)
+
+    def block_bytes(self, size: int) -> int:
+        # torch keeps freed pinned blocks for requests of their own size, so several sizes would add up.
+        if size > self._block:
+            self._block = pinned_size(size, on_cpu=False)
+            empty_pinned_cache()
+        return self._block
 
     def mark(self) -> Any:
         return torch.cuda.current_stream(self.device).record_event()
 
     def upload(self, source: Tensor, buffer: Tensor, after: Any) -> None:
+        torch.cuda.set_device(self.device)  # a new thread starts on card 0, and would leave a context there
         with torch.cuda.stream(self._stream):
             self._stream.wait_event(after)
             buffer.copy_(source, non_blocking=True)

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loratune.caches import cache_dir
 from loratune.errors import InputError
-from loratune.files import cache_dir, free_disk_bytes
+from loratune.files import free_disk_bytes
 from loratune.model.batch import Batch, recomputed
 from loratune.model.network import Network
 from loratune.model.weights import Weights

@@ -15,7 +15,6 @@ from loratune.errors import RunError
 from loratune.model.batch import to_device
 from loratune.model.shards import raw_bytes
 from loratune.placement.offload.lane import Lane
-from loratune.sizes import pinned_size
 
 
 @dataclass(frozen=True)
@@ -55,12 +54,12 @@ class Stash:
 
     def put(self, key: Hashable, tensor: Tensor) -> None:
         tensor, size = tensor.detach(), tensor.nbytes
-        on_host = pinned_size(size, self._lane.device.type == "cpu")
+        on_host = self._lane.block_bytes(size)
         if size <= self._room["device"]:
             self._items[key] = "device", size, tensor
         elif on_host <= self._room["host"]:
-            copy = self._lane.host_empty(*tensor.shape, dtype=tensor.dtype).copy_(tensor, non_blocking=True)
-            self._items[key] = "host", on_host, copy
+            copy = self._lane.host_empty(on_host)[:size].view(tensor.dtype).view(tensor.shape)
+            self._items[key] = "host", on_host, copy.copy_(tensor, non_blocking=True)
         else:
             self._items[key] = "disk", size, self._spill(tensor)
         self._room[self._items[key][0]] -= self._items[key][1]

@@ -1,0 +1,78 @@
+"""Files of a model, from its folder or from the Hub. A failure to ask is never taken for a file that is absent."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from loratune.errors import InputError
+
+
+def _status(error: BaseException) -> int | None:
+    response = getattr(error, "response", None)
+    if response is None:
+        response = getattr(error.__cause__, "response", None)
+    return None if response is None else response.status_code
+
+
+def _is_busy(error: BaseException) -> bool:
+    return (status := _status(error) or 0) == 429 or status >= 500
+
+
+@contextmanager
+def _hub_failures(name: str) -> Iterator[None]:
+    try:
+        yield
+    except hub_errors.GatedRepoError:
+        raise InputError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
+            "then run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except hub_errors.RevisionNotFoundError:
+        raise InputError(f"{name} has no such revision. Correct or remove `revision`.") from None
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
+        raise InputError(
+            f"{name} is neither a folder here nor a model on the Hub. Check the spelling; "
+            "for a private model, run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except (hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError) as error:
+        cause = f"the Hub answered {_status(error)}" if _status(error) else "the Hub cannot be reached"
+        if _is_busy(error):
+            raise InputError(
+                f"{name} is not wholly in the download cache, and {cause}: it is busy or limiting requests. "
+                "Run it again in a few minutes. Setting HF_TOKEN raises the limit."
+            ) from None
+        raise InputError(
+            f"{name} is not a folder here or in the download cache, and {cause}. Check the name, the network, "
+            "HF_HUB_OFFLINE and HF_TOKEN, or name a local folder."
+        ) from None
+    except Exception as error:  # a proxy, a broken transfer or a full disk; their messages may hold signed URLs
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        raise InputError(
+            f"Downloading {name} failed ({cause}). Check the network and HF_HOME's disk, and run it again."
+        ) from None
+
+
+def find_file(name: str, filename: str, revision: str | None = None) -> Path | None:
+    """A file of a folder or Hub repository, downloaded if need be, or None if it has none."""
+    if Path(name).is_dir():
+        return path if (path := Path(name) / filename).exists() else None
+    with _hub_failures(name):
+        try:
+            return Path(huggingface_hub.hf_hub_download(name, filename, revision=revision))
+        except hub_errors.RemoteEntryNotFoundError:
+            return None
+        except hub_errors.LocalEntryNotFoundError as error:
+            # Offline, the cached repository stands for the whole. While the Hub is busy, only a noted absence counts.
+            witness = filename if _is_busy(error) else "config.json"
+            if not huggingface_hub.try_to_load_from_cache(name, witness, revision=revision):
+                raise
+            return None
+
+
+def fetch_files(name: str, filenames: list[str], revision: str | None) -> None:
+    if not Path(name).is_dir():
+        with _hub_failures(name):
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=filenames)
