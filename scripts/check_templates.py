@@ -134,6 +134,8 @@ def renderings(tokenizer: Any, messages: list[dict], tools: Any, prompt: bool) -
     for parts, objects in product((False, True), (True, False)):
         chat = json.loads(json.dumps(messages))
         for message in chat:
+            if "reasoning_content" in message:  # gpt-oss's name for it, which only newer transformers fills in
+                message["thinking"] = message["reasoning_content"]
             if parts:
                 message["content"] = [{"type": "text", "text": message["content"]}]
             for call in message.get("tool_calls", []) if objects else []:

@@ -108,5 +108,6 @@ def simulated_cards(*free_bytes):
         mock.patch.object(training, "execute", execute),
         mock.patch.object(tuner, "execute", execute),
         mock.patch.object(torch, "lazy", SimpleNamespace(_initialized=False), create=True),
+        mock.patch.object(torch, "is_autocast_enabled", lambda *_: False),  # which knows no such device
     ):
         yield
