@@ -1,6 +1,8 @@
 """Tiny models, and the reference for numerics: plain transformers + PEFT, one unpadded example at a time."""
 
+import io
 import json
+import pickle
 from pathlib import Path
 
 import torch
@@ -22,6 +24,16 @@ def tiny_model(folder, model_type="llama", dtype=torch.float32, **changes):
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder)
     return str(folder)
+
+
+def refuses_old_bin_files():
+    """Newer versions of torch will not read the format of before 1.6 safely."""
+    torch.save({}, file := io.BytesIO(), _use_new_zipfile_serialization=False)
+    try:
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    except pickle.UnpicklingError:
+        return True
+    return False
 
 
 def plain_model(folder):

@@ -17,6 +17,7 @@ from loratune.model.shards import index_shards
 from loratune.run import merge as merging
 from loratune.run import shard_writer
 from tests.data.conftest import byte_tokenizer
+from tests.reference import refuses_old_bin_files
 
 VOCABULARY = 258
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -126,6 +127,8 @@ def test_dtype_and_untouched_weights_are_the_originals_even_after_quantized_trai
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_bin_checkpoint_that_stores_both_tied_weights(tmp_path, zipped):
+    if not zipped and refuses_old_bin_files():
+        pytest.skip("this torch refuses the format, as test_parity.py shows")
     save_base(tmp_path, tie_word_embeddings=True)
     state = load(tmp_path / "base").state_dict()
     torch.save(state, tmp_path / "base/pytorch_model.bin", _use_new_zipfile_serialization=zipped)

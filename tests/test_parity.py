@@ -7,10 +7,18 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from loratune import FineTuner
+from loratune import FineTuner, InputError
 from loratune.model.replay import Replay
 from loratune.sizes import GB
-from tests.reference import assert_same_step, cosine, our_step, peft_step, plain_model, tiny_model
+from tests.reference import (
+    assert_same_step,
+    cosine,
+    our_step,
+    peft_step,
+    plain_model,
+    refuses_old_bin_files,
+    tiny_model,
+)
 from tests.runs import edit_plans
 from tests.simulated import Factories, simulated_cards
 
@@ -154,7 +162,11 @@ def test_bin_shards_with_layers_that_straddle_files(step, tiny, tmp_path, monkey
         torch.save(shard, folder / file, _use_new_zipfile_serialization=zipped)
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
     edit_plans(monkeypatch, TIERS["disk"])
-    assert_same_step(step(model=folder, strategy="offload"), tiny.expected)
+    if not zipped and refuses_old_bin_files():
+        with pytest.raises(InputError, match="before torch 1.6.*safetensors"):
+            step(model=folder)
+    else:
+        assert_same_step(step(model=folder, strategy="offload"), tiny.expected)
 
 
 def test_bf16_weights_with_fp32_products(tiny, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,8 @@ def read_adapter(adapter: str, shapes_only: bool = False) -> dict[str, Tensor]:
             if shapes_only:
                 return {key: torch.empty(file.get_slice(key).get_shape(), device="meta") for key in keys}
             return {key: file.get_tensor(key) for key in keys}
+    except UnpicklingError:
+        raise InputError(f"torch cannot read {path} safely. Use an adapter that has {WEIGHTS_FILE}.") from None
     except (SafetensorError, RuntimeError, OSError) as error:
         raise InputError(f"{path} is damaged ({error}). Copy or download it again.") from None
 

@@ -111,6 +111,11 @@ def index_shards(paths: list[Path]) -> dict[str, Stored]:
         except InputError:
             raise
         except Exception as error:
+            if "not in the zipfile format" in str(error):
+                raise InputError(
+                    f"{path} is damaged, or is in the format of before torch 1.6, which this torch cannot read safely. "
+                    "Download it again, use the model's safetensors files, or install torch 2.13."
+                ) from None
             unsafe = "Weights only load failed" in str(error)
             cause = "it holds more than tensors, and is not safe to load" if unsafe else str(error).split("\n")[0][:100]
             raise InputError(
