@@ -103,13 +103,14 @@ def child(job: dict) -> None:
     import psutil
     import torch
 
-    from loratune.run.memory import peak_resident_bytes, set_malloc_thresholds
+    from loratune.run import memory
 
+    if job["recompute"]:  # from the start, or tensors would wander through the holes that loading leaves in the heap
+        memory.set_malloc_thresholds(MB // 8, MB // 8)
+        memory.set_malloc_thresholds = lambda *_: None
     on_card, ends, loaded = torch.cuda.is_available(), [], []
 
     def on_loaded() -> None:
-        if job["recompute"]:
-            set_malloc_thresholds(MB // 8, MB // 8)
         if on_card:
             torch.cuda.reset_peak_memory_stats()
         else:
@@ -119,7 +120,7 @@ def child(job: dict) -> None:
     def on_step() -> None:
         if on_card:
             torch.cuda.synchronize()
-        ends.append((time.time(), torch.cuda.max_memory_allocated() if on_card else peak_resident_bytes()))
+        ends.append((time.time(), torch.cuda.max_memory_allocated() if on_card else memory.peak_resident_bytes()))
 
     (run_trl if job["tool"] == "trl" else run_loratune)(job, on_loaded, on_step)
     print(json.dumps({"ends": [end for end, _ in ends], "peak": ends[-1][1], "loaded": loaded[0]}))
