@@ -22,6 +22,12 @@ def int8_mm(left: Tensor, right: Tensor) -> Tensor:
     return torch._int_mm(left, right)
 
 
+def softmax_backward(grad: Tensor, probabilities: Tensor) -> Tensor:
+    import torch
+
+    return torch._softmax_backward_data(grad, probabilities, -1, probabilities.dtype)
+
+
 def storage_users(tensor: Tensor) -> int:
     """A count that rises with each tensor that points to this one's memory."""
     import torch

@@ -17,6 +17,10 @@ def test_int8_mm():
     assert internals.int8_mm(ones, ones.T).unique().tolist() == [8]
 
 
+def test_softmax_backward():
+    assert internals.softmax_backward(torch.tensor([4.0, 0]), torch.tensor([0.5, 0.5])).tolist() == [1, -1]
+
+
 def test_storage_users():
     ones = torch.ones(2)
     users, view = internals.storage_users(ones), ones[1:]

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from loratune.kernels.choice import kernel_op
+from loratune.kernels.short_attention import LONGEST, short_attention
 from loratune.kernels.support import product_dtype, support
 from loratune.terminal import log
 
@@ -87,6 +88,9 @@ def packed_attention(
     q: Tensor, k: Tensor, v: Tensor, lengths: list[int], boundaries: Tensor, kind: Attention
 ) -> Tensor:
     """`boundaries` is 0 followed by the running sum of `lengths`, as int32 on the tensors' device."""
+    plain = kind.softcap is None and kind.sinks is None and max(lengths) <= min(kind.window or LONGEST, LONGEST)
+    if plain and product_dtype(q) == torch.bfloat16 and not support(q.device).cuda:
+        return short_attention(q, k.to(q.dtype), v.to(q.dtype), lengths, kind.scale)
     return _by_example(q, k, v, lengths, kind)
 
 

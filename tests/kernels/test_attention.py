@@ -6,6 +6,7 @@ from torch.nn.attention import varlen
 
 from loratune.kernels import attention
 from loratune.kernels.attention import Attention, attention_reference, packed_attention, varlen_attention
+from loratune.kernels.short_attention import short_attention
 from tests.kernels.parity import assert_parity
 
 LENGTHS = [1, 21, 4, 9]
@@ -36,6 +37,25 @@ def assert_attends(function, kind, inputs):
 def test_packed_attention(machine, monkeypatch, dtype, kind):
     monkeypatch.setattr(attention, "_QUERY_BLOCK", 8)
     assert_attends(packed_attention, KINDS[kind], heads(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("lengths", [[3], [1, 40, 2, 16, 2], [33, 70, 32], [64, 200, 1, 129, 65, 200]], ids=str)
+@pytest.mark.parametrize("key_heads", [1, 2, 4])
+def test_short_attention_across_bands(dtype, lengths, key_heads):
+    shapes = (4, 8), (key_heads, 8), (key_heads, 12)
+    assert_parity(
+        lambda *qkv: short_attention(*qkv, lengths, 0.3),
+        lambda *qkv: attention_reference(*qkv, lengths, Attention(0.3)),
+        *(torch.randn(count, sum(lengths), width).to(dtype).transpose(0, 1) for count, width in shapes),
+    )
+
+
+def test_short_attention_keeps_an_overflow_inside_its_example():
+    q, k, v = (x.requires_grad_() for x in heads(torch.float32))
+    own = (torch.arange(len(q)) >= 22) & (torch.arange(len(q)) < 26)
+    out = short_attention(*(x.masked_fill(own[:, None, None], torch.inf) for x in (q, k, v)), LENGTHS, 0.3)
+    assert all(x[~own].isfinite().all() for x in (out, *torch.autograd.grad(out.sum(), (q, k, v))))
 
 
 def test_a_token_sees_only_its_window_in_its_own_example():
