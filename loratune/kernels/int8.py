@@ -5,6 +5,7 @@ x @ W.T = (x H) @ (W H).T. Both factors are then rounded to int8 with one scale 
 row scales into the output gradient, rounds that by token, multiplies by the same codes, and rotates back.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -43,19 +44,30 @@ def _round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     return x.div_(scales[:, None]).round_().to(torch.int8), scales
 
 
-def _integer_product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right for int8 operands, as fp32."""
-    tokens, (inner, width) = len(left), right.shape
-    if support(left.device).int8 and inner % 8 == 0 and width % 8 == 0:
-        if support(left.device).cuda:  # cuBLAS wants over 16 rows, and the inner dimension contiguous on both sides
-            left = F.pad(left, (0, 0, 0, 32 - tokens)) if tokens <= 16 else left
-            right = right.T.contiguous().T
-        return int8_mm(left, right)[:tokens].float()
-    left, out = left.float(), left.new_empty(tokens, width, dtype=torch.float32)
-    step = max(BLOCK, max(tile_side(left), support(left.device).tile_elements // inner) // BLOCK * BLOCK)
+def _by_rows(quantize: Callable[[Tensor], tuple[Tensor, Tensor]], x: Tensor) -> tuple[Tensor, Tensor]:
+    """Quantize some rows at a time, so that the fp32 scratch stays in a CPU's cache."""
+    step = max(2 * BLOCK, support(x.device).tile_elements // 4 // x.shape[1])
+    if len(x) <= step:
+        return quantize(x)
+    codes, scales = zip(*map(quantize, x.split(step)), strict=True)
+    return torch.cat(codes), torch.cat(scales)
+
+
+def _integer_tiles(left: Tensor, right: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """left @ right for int8 operands, as fp32, some columns at a time."""
+    tokens, (inner, width), device = len(left), right.shape, support(left.device)
+    native = device.int8 and inner % 8 == 0 and width % 8 == 0
+    if not native:
+        left = left.float()
+    elif device.cuda and tokens <= 16:  # cuBLAS wants over 16 rows, and the inner dimension contiguous on both sides
+        left = F.pad(left, (0, 0, 0, 32 - tokens))
+    side = tile_side(left) * (4 if native else 1)  # in bytes, the same tile of weights
+    step = max(BLOCK, max(side, device.tile_elements // max(inner, tokens)) // BLOCK * BLOCK)
     for start in range(0, width, step):
-        torch.mm(left, right[:, start : start + step].float(), out=out[:, start : start + step])
-    return out
+        tile = right[:, start : start + step]
+        if native:
+            tile = tile.T.contiguous().T if device.cuda or tile.stride(0) == 1 else tile.contiguous()
+        yield slice(start, start + step), int8_mm(left, tile)[:tokens].float() if native else left @ tile.float()
 
 
 @op
@@ -63,14 +75,19 @@ def round_rotated(rotated: Tensor) -> tuple[Tensor, Tensor]:
     return _round_rows(rotated)
 
 
+@op
+def round_scaled(grad: Tensor, column_scales: Tensor) -> tuple[Tensor, Tensor]:
+    return _round_rows(grad * column_scales)
+
+
 @kernel_op
 def quantize_rotated(x: Tensor) -> tuple[Tensor, Tensor]:
-    return round_rotated(rotate(x.float()))
+    return _by_rows(lambda rows: round_rotated(rotate(rows.float())), x)
 
 
-@op
+@kernel_op
 def quantize_scaled(grad: Tensor, column_scales: Tensor) -> tuple[Tensor, Tensor]:
-    return _round_rows(grad * column_scales)
+    return _by_rows(lambda rows: round_scaled(rows, column_scales), grad)
 
 
 @kernel_op
@@ -83,7 +100,9 @@ def scaled_product(
     low_rank: LowRank | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    out = _integer_product(codes, weight.T).mul_(scales[:, None]).mul_(weight_scales).to(dtype)
+    out = codes.new_empty(len(codes), len(weight), dtype=dtype)
+    for columns, tile in _integer_tiles(codes, weight.T):
+        out[:, columns].copy_(tile.mul_(scales[:, None]).mul_(weight_scales[columns]))
     if low_rank:
         out.addmm_(*low_rank)
     return out if bias is None else out.add_(bias)
@@ -92,8 +111,13 @@ def scaled_product(
 @kernel_op
 def scaled_transposed_product(codes: Tensor, scales: Tensor, weight: Tensor, total: Tensor | None) -> Tensor:
     """fp32, and still rotated. Adds to `total` in place."""
-    out = _integer_product(codes, weight)
-    return out.mul_(scales[:, None]) if total is None else total.addcmul_(out, scales[:, None])
+    out = scales.new_empty(len(codes), weight.shape[1]) if total is None else total
+    for columns, tile in _integer_tiles(codes, weight):
+        if total is None:
+            torch.mul(tile, scales[:, None], out=out[:, columns])
+        else:
+            out[:, columns].addcmul_(tile, scales[:, None])
+    return out
 
 
 @dataclass

@@ -8,7 +8,7 @@ from loratune.kernels import choice, compiled
 from loratune.kernels.agreement import disagreement
 from loratune.kernels.choice import compiling
 from loratune.kernels.gate import gate_backward, gate_forward
-from loratune.kernels.int8 import quantize_scaled, round_rotated
+from loratune.kernels.int8 import round_rotated, round_scaled
 from loratune.kernels.logprobs import LogitTransform, fold_tile
 from loratune.kernels.norm import norm_backward, norm_forward
 from loratune.kernels.rope import turn
@@ -27,7 +27,7 @@ ARGUMENTS = {
     gate_backward: lambda n: (half(n, 96), half(n, 96), half(n, 96), "gelu_tanh"),
     fold_tile: lambda n: (half(n, 96), torch.randint(-50, 150, (n, 1)), torch.zeros(n, 1), LogitTransform(2.0, 5.0)),
     round_rotated: lambda n: (torch.randn(n, 96),),
-    quantize_scaled: lambda n: (half(n, 96), torch.rand(96)),
+    round_scaled: lambda n: (half(n, 96), torch.rand(96)),
 }
 
 
