@@ -4,4 +4,4 @@ source "$(dirname "$0")/env.sh" dev
 ruff check .
 ruff format --check --quiet .
 mypy
-pytest -n 2 --dist loadfile -q "$@"
+pytest -n 2 --dist loadfile --no-loadscope-reorder -q "$@"

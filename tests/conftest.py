@@ -8,6 +8,14 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
+# Few tests that take long. Run last, they would queue on one test process while the other stands idle.
+SLOWEST_FILES = ("launch", "ranks", "triton", "scenarios", "gpu_check", "example_notebook", "plan", "hot_loop")
+
+
+def pytest_collection_modifyitems(items):
+    place = {f"test_{name}.py": index for index, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: place.get(item.path.name, len(place)))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
