@@ -61,8 +61,7 @@ def _integer_tiles(left: Tensor, right: Tensor) -> Iterator[tuple[slice, Tensor]
         left = left.float()
     elif device.cuda and tokens <= 16:  # cuBLAS wants over 16 rows, and the inner dimension contiguous on both sides
         left = F.pad(left, (0, 0, 0, 32 - tokens))
-    side = tile_side(left) * (4 if native else 1)  # in bytes, the same tile of weights
-    step = max(BLOCK, max(side, device.tile_elements // max(inner, tokens)) // BLOCK * BLOCK)
+    step = max(BLOCK, max(tile_side(left), device.tile_elements // max(inner, tokens)) // BLOCK * BLOCK)
     for start in range(0, width, step):
         tile = right[:, start : start + step]
         if native:
