@@ -235,14 +235,18 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
     }
     shared["longest"], jobs = max(len(row["input_ids"]) for row in rows), {}
     for side in arguments.sides:
-        tool, _, quantization = side.partition("-")
-        for split in arguments.splits if tool == "trl" else [None]:
+        name, _, own_split = side.partition(":")
+        tool, _, quantization = name.partition("-")
+        for split in [None] if tool != "trl" else [int(own_split)] if own_split else arguments.splits:
             jobs[side, split] = shared | {"tool": tool, "quantization": quantization or "none", "split": split}
     runs = {key: [] for key in jobs}
     for _ in range(arguments.repeats):
         for (side, split), job in jobs.items():
             run, float_limit = measure(job, step_tokens, scratch / f"cache-{side}"), product_limit(False)
-            ideal = in_layers / (product_limit(True) if side.endswith("int8") else float_limit) + in_head / float_limit
+            ideal = (
+                in_layers / (product_limit(True) if job["quantization"] == "int8" else float_limit)
+                + in_head / float_limit
+            )
             run["limit_gflops"] = float_limit / 1e9
             run["share_of_limit"] = ideal * run["tokens_per_second"] / sum(step_tokens[1:])
             runs[side, split].append(run)
@@ -264,8 +268,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("dataset")
     parser.add_argument("--model", default=SMALL, help="a Hub id, a folder, or 7b-width")
-    parser.add_argument("--sides", nargs="+", default=["trl", "loratune"], help="each may end in -int8 or -nf4")
-    parser.add_argument("--splits", nargs="+", type=int, default=[1, 2, 4, 8], help="TRL's micro-batch sizes to try")
+    parser.add_argument("--sides", nargs="+", default=["trl", "loratune"], help="such as loratune-int8 or trl-nf4:4")
+    parser.add_argument(
+        "--splits",
+        nargs="+",
+        type=int,
+        default=[1, 2, 4, 8],
+        help="TRL's micro-batch sizes to try, unless a side gives its own after a colon",
+    )
     parser.add_argument("--batch", type=int, default=16, help="examples a step")
     parser.add_argument("--row-length", type=int, help="tokens in each row, for measuring memory")
     parser.add_argument("--first-step-length", type=int, help="cut the untimed step's rows to this, to save time")
