@@ -74,6 +74,9 @@ def run_trl(job: dict, on_loaded, on_step) -> None:
     }.get(job["quantization"])
     options = {"quantization_config": BitsAndBytesConfig(**quantized)} if quantized else {}
     model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype, device_map={"": device}, **options)
+    if job["recompute"]:  # weights mapped from their file are not resident until read, and would count as activations
+        for parameter in model.parameters():
+            parameter.detach().max()
     settings = SFTConfig(
         job["scratch"],
         per_device_train_batch_size=job["split"],
