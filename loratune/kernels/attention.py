@@ -29,6 +29,10 @@ class Attention:
     softcap: float | None = None
     sinks: Tensor | None = None  # a logit for each head that takes part in the softmax and has no value
 
+    @property
+    def plain_softmax(self) -> bool:
+        return self.softcap is None and self.sinks is None
+
 
 def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
     """Which keys each query sees, where the queries are the last of the keys."""
@@ -64,7 +68,7 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, kind: Attention) -> Tensor:
 
 
 def _one_example(q: Tensor, k: Tensor, v: Tensor, kind: Attention) -> list[Tensor]:
-    explicit = kind.softcap is not None or kind.sinks is not None
+    explicit = not kind.plain_softmax
     if not explicit and len(q) <= (kind.window or len(q)):
         return [_fused(q, k, v, kind)]
     # A block of queries at a time, computed again in backward, keeps memory linear in the length.
@@ -88,7 +92,7 @@ def packed_attention(
     q: Tensor, k: Tensor, v: Tensor, lengths: list[int], boundaries: Tensor, kind: Attention
 ) -> Tensor:
     """`boundaries` is 0 followed by the running sum of `lengths`, as int32 on the tensors' device."""
-    plain = kind.softcap is None and kind.sinks is None and max(lengths) <= min(kind.window or LONGEST, LONGEST)
+    plain = kind.plain_softmax and max(lengths) <= min(kind.window or LONGEST, LONGEST)
     if plain and product_dtype(q) == torch.bfloat16 and not support(q.device).cuda:
         return short_attention(q, k.to(q.dtype), v.to(q.dtype), lengths, kind.scale)
     return _by_example(q, k, v, lengths, kind)
@@ -120,7 +124,7 @@ def varlen_attention(
     """`packed_attention` in one launch of torch's flash kernel."""
     from torch.nn.attention.varlen import varlen_attn  # slow to import
 
-    if not _varlen_fits(q.dtype, q.shape[2], v.shape[2], kind.softcap is None and kind.sinks is None):
+    if not _varlen_fits(q.dtype, q.shape[2], v.shape[2], kind.plain_softmax):
         return _by_example(q, k, v, lengths, kind)
     longest = max(lengths)
     behind = kind.window - 1 if kind.window and kind.window < longest else -1
