@@ -15,7 +15,7 @@ LowRank = tuple[Tensor, Tensor]  # (tokens x r, r x width): their product is add
 
 def tile_side(operand: Tensor) -> int:
     """The least side of a weight tile. The operand is read again for each tile, so a large one wants few tiles."""
-    return min(len(operand), 1024) * 4 // operand.element_size()
+    return min(len(operand), 1024) * 4 // operand.element_size()  # the same bytes in every dtype
 
 
 @dataclass

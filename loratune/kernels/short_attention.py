@@ -14,7 +14,7 @@ from torch import Tensor
 
 from loratune.internals import softmax_backward
 
-LONGEST = 1024  # beyond it, torch's kernel is about as fast
+LONGEST = 1024  # the gain over torch's kernel shrinks with length, and the indices grow with its square
 
 
 class _Layout(NamedTuple):
