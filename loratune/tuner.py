@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from loratune.config import Config, make_config, read_yaml
 from loratune.generate.prompts import Prompt, Prompts
-from loratune.generate.replies import OnText, Sampling
+from loratune.generate.replies import OnText
+from loratune.generate.sampling import Sampling
 from loratune.launch import using
 from loratune.launch.current import Current, Stored
 from loratune.launch.this_process import own_hardware

@@ -10,7 +10,7 @@ import typer
 import loratune
 from loratune import FineTuner
 from loratune.cli import app
-from loratune.generate.replies import Sampling
+from loratune.generate.sampling import Sampling
 from tests.steering import lines
 
 METHODS = {

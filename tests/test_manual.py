@@ -13,7 +13,7 @@ import typer
 from loratune import FineTuner, InputError
 from loratune.cli import app
 from loratune.config import Config, make_config, parse_overrides, read_yaml
-from loratune.generate.replies import Sampling
+from loratune.generate.sampling import Sampling
 from tests.data.conftest import byte_tokenizer, chat
 from tests.reference import tiny_model
 

@@ -15,7 +15,8 @@ from loratune.export.gguf import export_gguf
 from loratune.export.peft_model import load_peft_model
 from loratune.generate.predictions import match_scores, predict, prediction_lines
 from loratune.generate.prompts import Prompts
-from loratune.generate.replies import OnText, Sampling, reply
+from loratune.generate.replies import OnText, reply
+from loratune.generate.sampling import Sampling
 from loratune.launch.current import Ready
 from loratune.report.card import model_card
 from loratune.runs.adapter import StoredRun
