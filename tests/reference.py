@@ -48,6 +48,8 @@ def moved_adapter(folder, model, spread=0.05, **options):
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(std=spread)
+        if "modules_to_save" in name:
+            parameter.data += spread * torch.randn_like(parameter)
     adapted.save_pretrained(folder)
     return str(folder)
 
@@ -82,7 +84,8 @@ def peft_step(model, adapter, rows):
         loss = torch.nn.functional.cross_entropy(logits, torch.tensor(row["labels"][1:]), reduction="sum") / targets
         loss.backward()
         total += loss.item()
-    gradients = {name: p.grad for name, p in adapted.named_parameters() if p.grad is not None}
+    named = {name.replace(".modules_to_save", ""): p for name, p in adapted.named_parameters()}
+    gradients = {name: p.grad for name, p in named.items() if p.grad is not None}
     return total, {name.replace(".default", "").replace("vector.weight", "vector"): g for name, g in gradients.items()}
 
 

@@ -122,6 +122,7 @@ class Config(BaseModel):
     use_rslora: bool = False
     use_dora: bool = False
     new_tokens: list[Text] = []
+    modules_to_save: Annotated[list[Text], BeforeValidator(_listed)] = []
     adapter: Location | None = None
 
     learning_rate: Positive = 2e-4

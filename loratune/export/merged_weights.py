@@ -6,7 +6,7 @@ They keep the base's own names, so whatever reads the base reads the result.
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -86,6 +86,19 @@ class StackChange(Change):
         return torch.baddbmm(rows, left.mT, right, alpha=self.scale)
 
 
+@dataclass
+class Replacement(Change):
+    """A tensor of `modules_to_save`, which takes the place of the base's."""
+
+    trained: Tensor = field(kw_only=True)
+
+    def fits(self, *shape: int) -> bool:
+        return self.trained.shape == shape
+
+    def apply(self, start: int, rows: Tensor) -> Tensor:
+        return self.trained[start : start + len(rows)]
+
+
 def _stack_change(model: nn.Module, name: str, parts: dict[str, Tensor], settings: dict[str, Any]) -> StackChange:
     times = 2 if name.endswith(".gate_up_proj") and files.doubles_fused_rank(settings) else 1
     rank = times * settings["r"]
@@ -96,23 +109,29 @@ def _stack_change(model: nn.Module, name: str, parts: dict[str, Tensor], setting
 
 
 def _read_changes(model: nn.Module, layout: Layout, adapter: str) -> dict[str, Change]:
-    """By the weight's name in the model."""
+    """By the tensor's name in the model."""
     settings = files.read_settings(adapter)
     refuse_unsupported(adapter, settings)
     scale = lora_scale(settings["lora_alpha"], settings["r"], settings.get("use_rslora", False))
     by_module: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    changes: dict[str, Change] = {}
+    copied = files.copied_keys(settings, layout)
     for stored_key, tensor in with_current_names(layout, files.read_adapter(adapter)).items():
         key = Key.parse(stored_key)
         if key.part in files.TRAINED_PARTS:
             by_module[key.module][key.part] = tensor
+        elif stored_key in copied:
+            copied.remove(stored_key)
+            changes[f"{key.module}.{key.part}"] = Replacement(scale, (), trained=tensor)
         elif key.base_tensor not in layout.tensors:
             raise InputError(
                 f"The adapter in {adapter} holds {stored_key}, which loratune does not merge. Use PEFT to merge it."
             )
     if not by_module:
         raise InputError(f"The adapter in {adapter} holds no weights. Copy it again, or train again.")
+    if copied:
+        raise InputError(f"The adapter in {adapter} lacks {min(copied)}. Copy it again, or train again.")
 
-    changes: dict[str, Change] = {}
     stacks = files.stacks_by_module(settings, by_module)
     for module, parts in by_module.items():
         if module in stacks:
@@ -146,7 +165,6 @@ class MergedWeights:
         self._changes = _read_changes(self._model, self._layout, str(run_dir))
         self._float_dtype = spec.model_config.dtype or torch.bfloat16  # of weights that were stored quantized
         self._transposed = {f"{name}.weight" for name, module in self._model.named_modules() if is_conv1d(module)}
-        self._check_fit(spec, run_dir)
         # A stack is stored as a key for each expert, and the keys of a layer's two stacks alternate.
         self._reverted = lru_cache(maxsize=2)(self._revert)
 
@@ -158,11 +176,12 @@ class MergedWeights:
         if spec.new_token_ids:
             head_bias = head.removesuffix("weight") + "bias"
             self._least_rows = dict.fromkeys((embedding, head, head_bias), spec.vocab_size)
+        self._check_fit(spec, run_dir)
 
-        # New tokens' rows are shared by tied tables. LoRA changes each alone, so they can no longer be one tensor.
+        # New tokens' rows are shared by tied tables. All else changes each alone, so they are no longer one tensor.
+        changed_tables = [name for name in self._tables if name in self._changes]
         is_tied = head in self._layout.tied_names(embedding)
-        has_lora = any(name in self._changes and self._changes[name].a is not None for name in self._tables)
-        self.unties = is_tied and has_lora
+        self.unties = is_tied and any(self._changes[name].token_rows is None for name in changed_tables)
         if is_tied and embedding in self._changes and self._changes[embedding].token_rows is not None:
             self._changes.setdefault(head, self._changes[embedding])
 
@@ -180,6 +199,8 @@ class MergedWeights:
     def _shape(self, name: str) -> tuple[int, ...]:
         """[rows, columns], as a change sees the matrix."""
         shape = tuple(self._layout.tensors[name].shape)
+        if isinstance(self._changes[name], Replacement):
+            return (max(shape[0], self._least_rows.get(name, 0)), *shape[1:])
         return shape[::-1] if name in self._transposed else shape
 
     def _changed(self, name: str | None, start: int, rows: Tensor) -> Tensor:
@@ -188,7 +209,7 @@ class MergedWeights:
     def _whole(self, name: str) -> Tensor:
         """A merged tensor, in the model's own layout."""
         tensor = self.base.tensor(name)
-        if name in self._transposed:
+        if name in self._transposed and not isinstance(self._changes.get(name), Replacement):
             return self._changed(name, 0, tensor.T).T
         return self._changed(name, 0, tensor)
 

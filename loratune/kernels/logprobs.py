@@ -1,12 +1,15 @@
 """Hidden states in, per-token log-probabilities out, in one pass over the head and with no tokens x vocabulary.
 
-The head is frozen, so a token's gradient is known in forward: the target's row less the probability-weighted mean of
-the other rows. Both that mean and the softmax's sum are built a vocabulary tile at a time, with a running maximum.
+A token's gradient is known in forward: the target's row of the head, less the probability-weighted mean of the
+other rows. Both that mean and the softmax's sum are built a vocabulary tile at a time, with a running maximum.
 The target is kept out of the running sums, so that a confident token's small gradient is not lost to cancellation.
+
+A head that is itself trained takes a second pass, in backward.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -64,16 +67,23 @@ class _Others:
     rows: Tensor | None  # [tokens, width]: of the head's rows, if a gradient is wanted
 
 
+def _tile_ranges(hidden: Tensor, head: Frozen) -> Iterator[tuple[int, int]]:
+    rows = head.matrix.rows
+    step = max(256, support(hidden.device).tile_elements // max(hidden.shape) // 256 * 256)
+    return ((start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def _tile(head: Frozen, start: int, stop: int, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """These tokens' weights and biases."""
+    return head.matrix.tile(start, stop, dtype), None if head.bias is None else head.bias[start:stop].to(dtype)
+
+
 def _sum_others(hidden: Tensor, targets: Tensor, head: Frozen, transform: LogitTransform, train: bool) -> _Others:
-    matrix = head.matrix
     top = hidden.new_full((len(hidden), 1), torch.finfo(torch.float32).min, dtype=torch.float32)
     total = torch.zeros_like(top)
     rows = torch.zeros_like(hidden, dtype=torch.float32) if train else None
-    step = max(256, support(hidden.device).tile_elements // max(hidden.shape) // 256 * 256)
-    for start in range(0, matrix.rows, step):
-        stop = min(start + step, matrix.rows)
-        tile = matrix.tile(start, stop, hidden.dtype)
-        bias = None if head.bias is None else head.bias[start:stop].to(hidden.dtype)
+    for start, stop in _tile_ranges(hidden, head):
+        tile, bias = _tile(head, start, stop, hidden.dtype)
         raw = F.linear(hidden, tile, bias)  # [tokens, the tile's rows]
         weights, tile_total, new_top = fold_tile(raw, targets[:, None] - start, top, transform)
 
@@ -87,10 +97,12 @@ def _sum_others(hidden: Tensor, targets: Tensor, head: Frozen, transform: LogitT
 
 
 class _LogProbs(torch.autograd.Function):
+    """Also gives each target's logit, for `_TrainHead`."""
+
     @staticmethod
     def forward(
         ctx: Any, given: Tensor, targets: Tensor, head: Frozen, transform: LogitTransform, train: bool
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         hidden = given.to(product_dtype(given))
         others = _sum_others(hidden, targets, head, transform, train)
 
@@ -105,14 +117,74 @@ class _LogProbs(torch.autograd.Function):
             log_odds_slope = own_rows.mul_(transform.slope(own_logits)).sub_(others.rows.div_(others.total))
             ctx.save_for_backward(log_odds_slope.mul_(torch.sigmoid(-log_odds)))
             ctx.dtype = given.dtype
-        return F.logsigmoid(log_odds).squeeze(1)
+        ctx.mark_non_differentiable(own_logits)
+        ctx.set_materialize_grads(False)
+        return F.logsigmoid(log_odds).squeeze(1), own_logits
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
+        return (ctx.saved_tensors[0] * grad[:, None]).to(ctx.dtype), None, None, None, None
+
+
+class TrainedHead(Frozen, Protocol):
+    @property
+    def weight(self) -> Tensor:
+        """The parameter that `matrix` reads."""
+
+
+class _TrainHead(torch.autograd.Function):
+    """Passes log-probabilities on. Backward makes the logits again, a tile at a time, for the head's own gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logprobs: Tensor,
+        own_logits: Tensor,
+        hidden: Tensor,
+        targets: Tensor,
+        head: TrainedHead,
+        transform: LogitTransform,
+        weight: Tensor,
+        bias: Tensor | None,
+    ) -> Tensor:
+        ctx.save_for_backward(logprobs[:, None], own_logits, hidden, targets[:, None])
+        ctx.head = head
+        ctx.transform = transform
+        return logprobs.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return (ctx.saved_tensors[0] * grad[:, None]).to(ctx.dtype), None, None, None, None
+        logprobs, own_logits, given, targets = ctx.saved_tensors  # all but `given` are [tokens, 1]
+        head = ctx.head
+        transform = ctx.transform
+        hidden = given.to(product_dtype(given))
+        log_total = own_logits - logprobs
+        own_excess = logprobs.expm1()  # the target's probability, less one
+
+        grad_weight = torch.empty_like(head.weight)
+        grad_bias = None if head.bias is None else torch.empty_like(head.bias)
+        for start, stop in _tile_ranges(hidden, head):
+            logits = transform(F.linear(hidden, *_tile(head, start, stop, hidden.dtype)))  # [tokens, the tile's rows]
+            slope = transform.slope(logits)
+            excess = logits.sub_(log_total).exp_()
+            column = (targets - start).clamp(0, stop - start - 1)
+            excess.scatter_(1, column, torch.where(column == targets - start, own_excess, excess.gather(1, column)))
+            grad_logits = excess.mul_(-grad[:, None] * slope)
+            grad_weight[start:stop] = grad_logits.to(hidden.dtype).T @ hidden
+            if grad_bias is not None:
+                grad_bias[start:stop] = grad_logits.sum(0)
+            del logits, slope, excess, grad_logits
+        return grad, None, None, None, None, None, grad_weight, grad_bias
 
 
 def token_logprobs(hidden: Tensor, targets: Tensor, head: Frozen, transform: LogitTransform) -> Tensor:
     """From [tokens, width] and [tokens] to [tokens], in fp32."""
     train = hidden.requires_grad and torch.is_grad_enabled()
-    return _LogProbs.apply(hidden, targets, head, transform, train)
+    return _LogProbs.apply(hidden, targets, head, transform, train)[0]
+
+
+def trained_head_logprobs(hidden: Tensor, targets: Tensor, head: TrainedHead, transform: LogitTransform) -> Tensor:
+    """The same, with a gradient for the head too."""
+    train = hidden.requires_grad and torch.is_grad_enabled()
+    logprobs, own_logits = _LogProbs.apply(hidden, targets, head, transform, train)
+    return _TrainHead.apply(logprobs, own_logits, hidden.detach(), targets, head, transform, head.weight, head.bias)

@@ -1,4 +1,4 @@
-"""RMSNorm with a frozen weight. It saves its input and one number a token."""
+"""RMSNorm. It saves its input and one number a token."""
 
 from typing import Any
 
@@ -41,9 +41,11 @@ class _RMSNorm(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         x, weight, inverse = ctx.saved_tensors
-        return norm_backward(grad, x, weight, inverse, ctx.offset), None, None, None
+        is_trained = ctx.needs_input_grad[1]
+        grad_weight = (x * inverse).mul_(grad).sum(0).to(weight.dtype) if is_trained else None
+        return norm_backward(grad, x, weight, inverse, ctx.offset), grad_weight, None, None
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:

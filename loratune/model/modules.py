@@ -1,6 +1,7 @@
 """The modules that stand in for a model's linear layers and embedding."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,8 @@ from loratune.kernels.adapter_copies import AdapterCopies
 from loratune.kernels.dropout import Dropout
 from loratune.kernels.lora import project
 from loratune.kernels.low_rank import Factors, low_rank_product
-from loratune.kernels.matrices.matrix import Matrix
+from loratune.kernels.matrices.matrix import DenseMatrix, Matrix
+from loratune.kernels.support import product_dtype
 from loratune.model.batch import running_batch
 from loratune.model.pieces.piece import running_piece
 from loratune.weights.blocks import FrozenWeight
@@ -44,6 +46,27 @@ class TokenRows(nn.Module):
         self.rows = _empty(len(ids), width)
 
 
+class TrainedCopy(nn.Module):
+    """The weight and bias of a module of `modules_to_save`, which stand in for its frozen ones."""
+
+    def __init__(self, shape: Sequence[int], has_bias: bool) -> None:
+        super().__init__()
+        self.weight = _empty(*shape)
+        self.bias = _empty(shape[0]) if has_bias else None
+
+    @property
+    def matrix(self) -> Matrix:
+        rows, columns = self.weight.shape
+        return DenseMatrix(rows, columns, self.weight.detach())
+
+    def linear(self, x: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return project(x, [self], [None])[0]  # which casts the weight a tile at a time
+        dtype = product_dtype(x)
+        bias = None if self.bias is None else self.bias.to(dtype)
+        return nn.functional.linear(x.to(dtype), self.weight.to(dtype), bias).to(x.dtype)
+
+
 class FrozenModule(nn.Module):
     """A module with one matrix."""
 
@@ -53,6 +76,7 @@ class FrozenModule(nn.Module):
         self.dtype = dtype
         self.lora = lora
         self.token_rows: TokenRows | None = None
+        self.copy: TrainedCopy | None = None  # only of an embedding or a head
 
     @property
     def matrix(self) -> Matrix:
@@ -61,12 +85,18 @@ class FrozenModule(nn.Module):
     @property
     def weight(self) -> Tensor:
         """For the few models that read a layer's weight instead of calling the layer."""
+        if self.trained_copy is not None:
+            return self.trained_copy.weight.to(self.dtype)
         weight = self.matrix.tile(0, self.matrix.rows, self.dtype)
         return weight.T if self.frozen.transposed else weight
 
     @property
     def trained_rows(self) -> TokenRows | None:
         return self.token_rows if self.lora.enabled else None
+
+    @property
+    def trained_copy(self) -> TrainedCopy | None:
+        return self.copy if self.lora.enabled else None
 
 
 class FrozenLinear(FrozenModule):
@@ -109,7 +139,7 @@ class FrozenLinear(FrozenModule):
     def is_plain(self) -> bool:
         """Whether `project_together` alone computes this layer."""
         has_dora = self.factors is not None and self.magnitude is not None
-        return not has_dora and self.trained_rows is None
+        return not has_dora and self.trained_rows is None and self.trained_copy is None
 
     @torch.no_grad()
     def _row_norms(self, a: Tensor, b: Tensor) -> Tensor:
@@ -131,6 +161,8 @@ class FrozenLinear(FrozenModule):
         return (out + change).to(x.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.trained_copy is not None:
+            return self.trained_copy.linear(x)
         factors = self.factors
         if factors and self.magnitude is not None:
             out = self._with_dora(x, *factors, self.magnitude)
@@ -181,7 +213,10 @@ class FrozenEmbedding(FrozenModule):
 
     def forward(self, ids: Tensor) -> Tensor:
         flat = ids.reshape(-1)
-        rows = self.matrix.take(flat).to(self.dtype)
+        if self.trained_copy is None:
+            rows = self.matrix.take(flat).to(self.dtype)
+        else:
+            rows = nn.functional.embedding(flat, self.trained_copy.weight, self.padding_idx).to(self.dtype)
         if self.lora_A is not None and self.lora_B is not None and self.lora.enabled:
             change = nn.functional.embedding(flat, self.lora_A.T) @ self.lora_B.T  # [tokens, hidden]
             rows = (rows + change * self.lora.scale).to(self.dtype)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from loratune.kernels.adapter_copies import AdapterCopies
-from loratune.kernels.logprobs import LogitTransform, logprobs_reference, token_logprobs
+from loratune.kernels.logprobs import LogitTransform, logprobs_reference, token_logprobs, trained_head_logprobs
 from loratune.kernels.support import support
 from loratune.model import conversion, packing
 from loratune.model.batch import Batch, running, running_batch
@@ -185,6 +185,8 @@ class Network(nn.Module):
         if not self._chunked:
             return logprobs_reference(rows, targets)
         head = self.model.get_output_embeddings()
+        if head.trained_copy is not None:  # not in pieces, since each would make a gradient of the whole head
+            return trained_head_logprobs(rows, targets, head.trained_copy, self._transform)
         if head.factors is None and head.trained_rows is None:
             if not self.piece_rows or len(rows) <= self.piece_rows:
                 return token_logprobs(rows, targets, head, self._transform)

@@ -1,15 +1,18 @@
-"""Which of a converted model's modules are trained: those of `target_modules`, and the rows of `new_tokens`."""
+"""Which of a converted model's modules are trained: `target_modules`, `modules_to_save`, and `new_tokens`' rows."""
 
+from collections.abc import Collection
 from difflib import get_close_matches
 from typing import Any
 
 from torch import nn
 
+from loratune.config import Config
 from loratune.errors import InputError
 from loratune.model.conversion import is_in_tower, is_router
 from loratune.model.expert_targets import ExpertTargets, key_that_freezes_experts
 from loratune.model.modules import FrozenEmbedding, FrozenLinear, LoraSettings, TokenRows
 from loratune.model.spec import ModelSpec
+from loratune.model.whole_modules import add_copy, copyable_modules
 from loratune.weights.layout import Layout
 
 Adaptable = dict[str, FrozenLinear | FrozenEmbedding]
@@ -30,17 +33,21 @@ def _ends_with(name: str, target: str) -> bool:
     return name == target or name.endswith(f".{target}")
 
 
-def _matches(target: str, model: Any, adaptable: Adaptable, layout: Layout, with_routers: bool) -> list[str]:
+def modules_named(target: str, names: Collection[str], layout: Layout) -> list[str]:
     """A target is the end of a module's name: of its own, or else of one that it has in other files."""
-    if target == "all-linear":
-        return [name for name, module in adaptable.items() if _is_in_all_linear(model, name, module, with_routers)]
-    by_own_name = [name for name in adaptable if _ends_with(name, target)]
+    by_own_name = [name for name in names if _ends_with(name, target)]
     if by_own_name:
         return by_own_name
     current = layout.current_name(target)
-    if current in adaptable:
+    if current in names:
         return [current]
-    return [name for name in adaptable if _ends_with(layout.checkpoint_name(name), target)]
+    return [name for name in names if _ends_with(layout.checkpoint_name(name), target)]
+
+
+def _matches(target: str, model: Any, adaptable: Adaptable, layout: Layout, with_routers: bool) -> list[str]:
+    if target == "all-linear":
+        return [name for name, module in adaptable.items() if _is_in_all_linear(model, name, module, with_routers)]
+    return modules_named(target, adaptable, layout)
 
 
 def _no_match(target: str, adaptable: Adaptable, stack_names: list[str], model_name: str) -> InputError:
@@ -52,6 +59,25 @@ def _no_match(target: str, adaptable: Adaptable, stack_names: list[str], model_n
     )
 
 
+def _add_copies(model: Any, config: Config, layout: Layout, lora: LoraSettings) -> None:
+    copyable = copyable_modules(model, layout)
+    chosen = set()
+    for target in config.modules_to_save:
+        names = modules_named(target, copyable, layout)
+        if not names:
+            choices = sorted({name.rpartition(".")[2] for name in copyable})
+            raise InputError(
+                f"`modules_to_save` has `{target}`, which is not the embedding, the head or a norm of {config.model}'s "
+                f"text model. Write any of: {', '.join(choices)}. If it comes from an adapter, merge that with PEFT, "
+                "and name the result as `model`."
+            )
+        if any(getattr(copyable[name], "lora_A", None) is not None for name in names):
+            raise InputError(f"`{target}` is in both `modules_to_save` and `target_modules`. Remove it from one.")
+        chosen.update(names)
+    for name in chosen:
+        add_copy(model, name, lora)
+
+
 def _add_token_rows(model: Any, ids: list[int]) -> None:
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
@@ -61,9 +87,17 @@ def _add_token_rows(model: Any, ids: list[int]) -> None:
             "`new_tokens` needs a plain embedding and a linear head that are not in `target_modules`. "
             "Remove them from `target_modules`, or remove `new_tokens`."
         )
-    embedding.token_rows = TokenRows(ids, embedding.embedding_dim)
     is_tied = head.frozen is embedding.frozen
-    head.token_rows = embedding.token_rows if is_tied else TokenRows(ids, head.in_features)
+    if is_tied and (embedding.copy is None) != (head.copy is None):
+        raise InputError(
+            "This model's embedding and head are tied, so with `new_tokens`, `modules_to_save` must have both or "
+            "neither. Add the other, or remove this one: the new tokens' rows are trained either way."
+        )
+    # A table that is trained whole has their rows already.
+    if embedding.copy is None:
+        embedding.token_rows = TokenRows(ids, embedding.embedding_dim)
+    if head.copy is None:
+        head.token_rows = embedding.token_rows if is_tied else TokenRows(ids, head.in_features)
 
 
 def add_adapters(model: Any, spec: ModelSpec, layout: Layout, lora: LoraSettings) -> None:
@@ -88,5 +122,7 @@ def add_adapters(model: Any, spec: ModelSpec, layout: Layout, lora: LoraSettings
                 )
             adaptable[name].add_adapter()
     experts.add_adapters()
+    if config.modules_to_save:
+        _add_copies(model, config, layout, lora)
     if spec.new_token_ids:
         _add_token_rows(model, list(spec.new_token_ids))

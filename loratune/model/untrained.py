@@ -72,7 +72,8 @@ def untrained_tokens(
     spare = sorted({*range(_FIRST_TOKENS), *_evenly(added, _SAMPLE), *_evenly(padding, _SAMPLE)})
 
     tables = network.model.get_input_embeddings(), network.model.get_output_embeddings()
-    plain = [table for table in tables if isinstance(table, FrozenEmbedding | FrozenLinear) and table.lora_A is None]
+    ours = [table for table in tables if isinstance(table, FrozenEmbedding | FrozenLinear)]
+    plain = [table for table in ours if table.lora_A is None and table.copy is None]
     found: set[int] = set()
     for frozen in {table.frozen for table in plain}:  # one, if the head is tied
         found.update(_untrained_in(weights, frozen, candidates, spare))

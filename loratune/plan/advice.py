@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from loratune.model.expert_targets import key_that_freezes_experts
 from loratune.plan.plan import Plan
@@ -165,11 +166,11 @@ def notes(problem: Problem, chosen: Candidate) -> list[str]:
     return found
 
 
-def _changes_to_try(problem: Problem) -> dict[str, list[int | str]]:
+def _changes_to_try(problem: Problem) -> dict[str, list[Any]]:
     """Config keys that can make room, each with its values from the mildest on."""
     config = problem.spec.config
     longest = problem.data.longest
-    changes: dict[str, list[int | str]] = {}
+    changes: dict[str, list[Any]] = {}
     if config.strategy != "auto":
         changes["strategy"] = ["auto"]
     if config.micro_batch_tokens != "auto":
@@ -179,6 +180,8 @@ def _changes_to_try(problem: Problem) -> dict[str, list[int | str]]:
     changes["max_length"] = [longest // share for share in (2, 4, 16) if longest // share >= 64]
     if config.lora_r >= 16 and not config.adapter:
         changes["lora_r"] = [config.lora_r // 4]
+    if config.modules_to_save and not config.adapter:
+        changes["modules_to_save"] = [[]]
     return changes
 
 
@@ -193,9 +196,7 @@ def _more_memory(problem: Problem, closest: Plan) -> str:
     return f"a device with {format_size(gigabytes * GB)} free"
 
 
-def refusal(
-    problem: Problem, closest: Plan, rejected: dict[str, str], fits_with: Callable[[str, int | str], bool]
-) -> str:
+def refusal(problem: Problem, closest: Plan, rejected: dict[str, str], fits_with: Callable[[str, Any], bool]) -> str:
     """`fits_with(key, value)` says whether a plan exists with that key changed."""
     remedies = []
     for key, values in _changes_to_try(problem).items():

@@ -10,6 +10,7 @@ from loratune.config import Config
 from loratune.config.objectives import objective_entry
 from loratune.data.steps import Steps, split_step
 from loratune.data.store import Examples
+from loratune.model.adapters.parameters import trained_copies
 from loratune.model.experts import FrozenStack
 from loratune.model.network import Network
 from loratune.model.spec import ModelSpec
@@ -221,6 +222,8 @@ class ModelSize:
     has_experts: bool
     trained_copies: float  # adapters, their gradients, Adam's moments and any 16-bit copy, in adapters' sizes
     expert_adapters: int = 0  # the bytes of those on stacked experts
+    whole_modules: int = 0  # and of those of `modules_to_save`
+    trains_head: bool = False
 
     @classmethod
     def of(cls, network: Network) -> "ModelSize":
@@ -228,7 +231,9 @@ class ModelSize:
         moments = 2 if spec.config.optimizer == "adamw" else 0.6
         stacks = [module for module in network.modules() if isinstance(module, FrozenStack)]
         expert_adapters = sum(factor.nbytes for stack in stacks for factor in stack.parameters())
-        copied_share = 1 - expert_adapters / sum(adapter.nbytes for adapter in network.adapters())
+        copies = trained_copies(network)
+        whole_modules = sum(parameter.nbytes for copy in copies.values() for parameter in copy.parameters())
+        copied_share = 1 - (expert_adapters + whole_modules) / sum(adapter.nbytes for adapter in network.adapters())
         narrow_copy = 0 if spec.dtype == "fp32" else 0.5 * copied_share
         return cls(
             layers=[BlockSize.of(block) for block in network.layer_blocks],
@@ -239,6 +244,8 @@ class ModelSize:
             has_experts=network.has_experts,
             trained_copies=2 + moments + narrow_copy,
             expert_adapters=expert_adapters,
+            whole_modules=whole_modules,
+            trains_head=getattr(network.model.get_output_embeddings(), "copy", None) is not None,
         )
 
     @cached_property

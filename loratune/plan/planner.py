@@ -1,6 +1,7 @@
 """From the search's winner to the plan that the user sees, or from its failure to a refusal."""
 
 from dataclasses import replace
+from typing import Any
 
 from loratune.errors import InputError
 from loratune.model.spec import ModelSpec
@@ -35,7 +36,7 @@ def _refusal(problem: Problem, ranking: Ranking, hardware: Hardware) -> InputErr
     if not ranking.too_large:
         return InputError(f"No placement can be exact: {'; '.join(ranking.rejected.values())}. Write `strategy: auto`.")
 
-    def fits_with(key: str, value: int | str) -> bool:
+    def fits_with(key: str, value: Any) -> bool:
         data = problem.data.cut(int(value)) if key == "max_length" else problem.data
         try:
             spec = replace(problem.spec, config=problem.spec.config.replace(**{key: value}))

@@ -99,7 +99,8 @@ class Clock:
         parameters = vocabulary * self._problem.size.hidden_width
         targets = tokens * self._problem.data.mean_target_share
         values = _LOGIT_TRAFFIC * targets * vocabulary + parameters * (3 if self._widens else 1)
-        return 4 * targets * parameters / self._float_flops + values * self._dtype.itemsize / self.speeds.memory_bytes
+        visit = 4 * targets * parameters / self._float_flops + values * self._dtype.itemsize / self.speeds.memory_bytes
+        return 2 * visit if self._problem.size.trains_head else visit
 
     def passes(self, work: Work) -> PassTimes:
         size = self._problem.size
@@ -107,7 +108,7 @@ class Clock:
         tokens = work.split.mean_tokens
         products = work.pieces * self._products(tokens / work.pieces)  # each piece reads and converts the weights
         attention = self._attention(tokens)
-        active_adapters = size.adapters - size.expert_adapters * (1 - shape.expert_share)
+        active_adapters = size.adapters - size.whole_modules - size.expert_adapters * (1 - shape.expert_share)
         adapters = 2 * tokens * (active_adapters / 4 / self._layers) / self._float_flops  # 4 bytes a parameter
         one_sweep = tokens * shape.widths * self._dtype.itemsize / self.speeds.memory_bytes
         quantizing = _INT8_TRAFFIC * one_sweep if self._in_int8 else 0

@@ -98,7 +98,8 @@ def _replayed(network: Network, batches: list[Batch]) -> float:
 
 def _key_in_file(parameter_name: str) -> str:
     """PEFT's key for one of its parameters, which lacks the adapter's name."""
-    return parameter_name.replace(".default", "").replace("magnitude_vector.weight", "magnitude_vector")
+    key = parameter_name.replace(".modules_to_save.", ".").replace(".default", "")
+    return key.replace("magnitude_vector.weight", "magnitude_vector")
 
 
 class Comparison:

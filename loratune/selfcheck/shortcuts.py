@@ -71,7 +71,9 @@ def _tiny_settings(spec: ModelSpec) -> dict[str, Any]:
     targets = sorted({_in_any_layer(target) for target in config.target_modules})
     frozen = key_that_freezes_experts(config) is not None
     fixed = {"lora_r": 4, "lora_alpha": 8, "lora_dropout": 0, "use_rslora": False, "quantization": "none"}
-    return {**fixed, "target_modules": targets, "use_dora": config.use_dora, "freeze_experts": frozen}
+    copied = sorted({_in_any_layer(name) for name in config.modules_to_save})
+    trained = {"target_modules": targets, "modules_to_save": copied, "freeze_experts": frozen}
+    return {**fixed, **trained, "use_dora": config.use_dora}
 
 
 def _tiny_spec(spec: ModelSpec, tiny_config: Any) -> ModelSpec:

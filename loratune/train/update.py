@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from loratune.config import Config
+from loratune.model.adapters.files import Key
 from loratune.system.internals import scale_all
 
 
@@ -32,13 +33,18 @@ class Updater:
             "eps": config.adam_epsilon,
             "weight_decay": config.weight_decay,
         }
+        # As in transformers' Trainer, norms and biases do not decay.
+        kept = {name for name, own in parameters.items() if own.ndim == 1 and Key.parse(name).base_tensor}
+        groups: list[dict[str, Any]] = [{"params": [own for name, own in parameters.items() if name not in kept]}]
+        if kept:
+            groups.append({"params": [own for name, own in parameters.items() if name in kept], "weight_decay": 0})
         if config.optimizer == "adamw_8bit":
             from bitsandbytes.optim import AdamW8bit
 
-            self._optimizer = AdamW8bit(parameters.values(), **options)
+            self._optimizer = AdamW8bit(groups, **options)
         else:
             fused = all(parameter.device.type in ("cpu", "cuda") for parameter in parameters.values())
-            self._optimizer = torch.optim.AdamW(parameters.values(), fused=fused, **options)
+            self._optimizer = torch.optim.AdamW(groups, fused=fused, **options)
         # Always present, so that memory is the same at every step and an unused adapter is alike on every placement.
         for parameter in parameters.values():
             parameter.grad = torch.zeros_like(parameter)

@@ -55,7 +55,9 @@ def parity_cases(tiny):
 def experts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("experts")
     model = tiny_model(folder / "model", "mixtral", num_local_experts=4, num_hidden_layers=2, tie_word_embeddings=True)
-    adapter = moved_adapter(folder / "adapter", model, target_modules=["q_proj", "v_proj"], use_dora=True)
+    whole = ["embed_tokens", "lm_head", "norm", "input_layernorm"]
+    options = {"target_modules": ["q_proj", "v_proj"], "use_dora": True, "modules_to_save": whole}
+    adapter = moved_adapter(folder / "adapter", model, **options)
     return {"model": model, "adapter": adapter}
 
 
@@ -174,7 +176,7 @@ def test_a_step_with_fewer_examples_than_ranks_and_evaluation(runs, single, stra
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_experts_with_dora_and_a_tied_head(two_nodes, tiny, experts, strategy):
+def test_experts_with_dora_and_tied_tables_that_are_trained_whole(two_nodes, tiny, experts, strategy):
     assert_same_step(stored_step(two_nodes / f"{strategy}-experts"), peft_step(*experts.values(), tiny.rows))
 
 

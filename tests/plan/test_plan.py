@@ -77,6 +77,7 @@ CASES = [
     for strategy in ("single", "offload")
     for quantization in ("none", "int8", "nf4")
 ] + [("deep", 200, strategy, "none") for strategy in ("recomputed", "streamed", "ddp", "fsdp")]
+CASES += [("wide", 24, "whole modules", "none")]
 
 
 def called_by_fsdp():
@@ -134,6 +135,8 @@ def test_predicted_peak_is_a_little_above_the_measured(
     if strategy in ("ddp", "fsdp"):
         as_one_of_three_ranks()
         keys["devices"] = 3
+    elif strategy == "whole modules":
+        keys |= {"strategy": "single", "modules_to_save": ["embed_tokens", "lm_head", "norm", "input_layernorm"]}
     elif strategy in ("recomputed", "streamed"):
         keys["strategy"] = "single" if strategy == "recomputed" else "offload"
         monkeypatch.setattr("loratune.plan.devices.Devices.reserve", lambda *_: 0)

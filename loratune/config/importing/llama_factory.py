@@ -200,10 +200,6 @@ def _starting_adapter(draft: Draft, key: str, value: Value) -> None:
     draft.settings["adapter"] = Setting(value, key)
 
 
-def _additional_target(draft: Draft, key: str, value: Value) -> None:
-    trainer.RULES["lora_modules_to_save"](draft, key, list(as_names(value)))
-
-
 def _add_tokens(draft: Draft, key: str, value: Value) -> None:
     trainer.add_new_tokens(draft, key, as_names(value))
 
@@ -230,7 +226,7 @@ _RULES: dict[str, Rule] = {
     "finetuning_type": _finetuning_type,
     "lora_rank": _rank,
     "lora_target": _target,
-    "additional_target": _additional_target,
+    "additional_target": trainer.modules_to_save,
     "adapter_name_or_path": _starting_adapter,
     "create_new_adapter pissa_* adapter_folder": trainer.OTHER_ADAPTER,
     "quantization_bit": Choice("quantization", {"4": "nf4", "8": "int8"}),

@@ -12,7 +12,7 @@ KERNELS = Dropped("kernels are chosen for you")
 PLACEMENT = Dropped("the placement is chosen for you, as `loratune plan` shows")
 RECOMPUTING = Dropped("layers are recomputed or offloaded as far as memory needs")
 LOADING = Dropped("data is tokenized once, into loratune's own cache")
-PADDING = Dropped("there is never padding")
+PADDING = Dropped("loratune lays out its own batches, and never trains on padding")
 LOGGING = Dropped("every step is written to metrics.jsonl")
 TRACKER = Dropped("trackers are set up by their own environment variables")
 SECRET = Dropped("tokens come from the environment, such as HF_TOKEN, so that no file holds them")
@@ -35,6 +35,7 @@ _OPTIMIZERS = dict.fromkeys(_ADAMW.split(), "adamw") | dict.fromkeys(_ADAMW_8BIT
 _DTYPES = {"auto": "auto", "bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _TRACKERS = ("tensorboard", "wandb", "mlflow")
 _DEVICE_COUNTS = ("ray_num_workers", "num_processes", "world_size")
+_WHOLE_MODULES = "embed|^wte$|lm_head|^output|norm|^ln_"
 _SHARDING = ("fsdp", "fsdp_config", "deepspeed")
 
 
@@ -88,6 +89,14 @@ def target_modules(draft: Draft, key: str, value: Value) -> None:
     draft.settings["target_modules"] = Setting(list(names), key)
 
 
+def modules_to_save(draft: Draft, key: str, value: Value) -> None:
+    names = as_names(value)
+    for name in names:
+        if not re.search(_WHOLE_MODULES, name.rpartition(".")[2]):
+            raise NoEquivalent(f"loratune trains only the embedding, the head and norms whole. Remove {name} from it.")
+    draft.settings["modules_to_save"] = Setting(list(names), key)
+
+
 def eval_fraction(draft: Draft, key: str, value: Value) -> None:
     if as_number(key, value) >= 1:
         raise NoEquivalent("loratune holds out a share of the rows, not a count. Write a fraction below 1.")
@@ -98,7 +107,7 @@ def eval_fraction(draft: Draft, key: str, value: Value) -> None:
 
 
 def packing(draft: Draft, key: str, value: Value) -> None:
-    draft.dropped[key] = "examples are always packed, and never see each other"
+    draft.dropped[key] = "examples are packed wherever the model allows, and never see each other"
     if is_on(value) and draft.objective == "sft":  # they pack nothing else
         draft.packed_by = key
 
@@ -136,7 +145,10 @@ def add_tracker(draft: Draft, key: str, name: str) -> None:
 def add_new_tokens(draft: Draft, key: str, tokens: list[str]) -> None:
     earlier = as_names(draft.values().get("new_tokens"))
     draft.settings["new_tokens"] = Setting(list(dict.fromkeys([*earlier, *tokens])), key)
-    draft.differences[key] = "the new tokens' rows of the embedding and the head are trained, and no other rows"
+    if not any(is_on(draft.given.get(name)) for name in ("lora_modules_to_save", "additional_target")):
+        draft.differences[key] = "the new tokens' rows of the embedding and the head are trained, and no other rows"
+    else:
+        draft.differences[key] = "a new token's rows start as the average of the others, and are trained in both tables"
 
 
 def _report_to(draft: Draft, key: str, value: Value) -> None:
@@ -195,7 +207,7 @@ RULES: dict[str, Rule] = {
     "lora_alpha": Becomes("lora_alpha"),
     "lora_dropout": preferences.lora_dropout,
     "lora_target_modules": target_modules,
-    "lora_modules_to_save": Refused("loratune trains no whole modules. Remove it: new tokens' rows train without it."),
+    "lora_modules_to_save": modules_to_save,
     "use_rslora": Becomes("use_rslora"),
     "use_dora": Becomes("use_dora"),
     "lora_target_parameters": Refused("loratune's adapters are on linear layers only. Remove it to train those."),

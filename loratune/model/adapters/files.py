@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from loratune.errors import InputError
+from loratune.model.targets import modules_named
 from loratune.system.downloads import find_file
 from loratune.weights.layout import Layout, unwrapped
 from loratune.weights.source import read_json
@@ -29,6 +30,7 @@ EMBEDDING_A = "lora_embedding_A"  # [rank, vocabulary]
 EMBEDDING_B = "lora_embedding_B"  # [hidden, rank]
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"  # [new tokens, hidden]
 TRAINED_PARTS = (LORA_A, LORA_B, MAGNITUDE, EMBEDDING_A, EMBEDDING_B, TOKEN_ROWS)
+COPIED_PARTS = ("weight", "bias")  # of a module of `modules_to_save`, which has the base's own keys
 
 # PEFT wraps a module once for each of its parameters that is adapted. With two, the first one's keys have this.
 INNER = ".base_layer"
@@ -36,6 +38,8 @@ INNER = ".base_layer"
 FUSED_PATTERN = r".*\.gate_up_proj"
 STACKS = ("gate_up_proj", "up_proj", "down_proj")  # in the order of wrapping
 
+# Of a table in `modules_to_save` that was resized, PEFT also saves these two, which the adapted model does not read.
+_SPARE_COPY = re.compile(r"\.(modules_to_save|original_module)\.(weight|bias)$")
 _PREFIX = "base_model.model."
 _PART = "|".join([*map(re.escape, TRAINED_PARTS), r"(?:token_adapter\.)?(?:base_layer\.)?(?:weight|bias)"])
 _KEY = re.compile(rf"(.+?)\.({_PART})")
@@ -61,9 +65,9 @@ class Key(NamedTuple):
 
     @property
     def base_tensor(self) -> str | None:
-        """The base model's name for this tensor, if it is a copy of a frozen one."""
+        """The base model's name for this tensor, if it is a copy of a frozen one, trained or not."""
         kind = self.part.rpartition(".")[2]
-        if self.part in TRAINED_PARTS or kind not in ("weight", "bias"):
+        if self.part in TRAINED_PARTS or kind not in COPIED_PARTS:
             return None
         return f"{self.module}.{kind}"
 
@@ -126,6 +130,14 @@ def token_ids_of_table(settings: dict[str, Any], layout: Layout, table: str) -> 
     return []
 
 
+def copied_keys(settings: dict[str, Any], layout: Layout) -> set[str]:
+    """The keys of the trained tensors that an adapter must hold for its `modules_to_save`."""
+    targets = settings.get("modules_to_save") or ()
+    modules = {name for target in targets for name in modules_named(target, layout.module_names, layout)}
+    keys = [Key(module, part) for module in modules for part in COPIED_PARTS]
+    return {str(key) for key in keys if key.base_tensor in layout.tensors}
+
+
 def _weights_file(adapter: str) -> Path:
     path = find_file(adapter, WEIGHTS_FILE) or find_file(adapter, "adapter_model.bin")
     if path is None:
@@ -133,9 +145,7 @@ def _weights_file(adapter: str) -> Path:
     return path
 
 
-def read_adapter(adapter: str, shapes_only: bool = False) -> dict[str, Tensor]:
-    """The tensors under the file's own keys. With `shapes_only` they are on the meta device."""
-    path = _weights_file(adapter)
+def _read_tensors(path: Path, shapes_only: bool) -> dict[str, Tensor]:
     try:
         if path.suffix == ".bin":
             return torch.load(path, "meta" if shapes_only else "cpu", weights_only=True)
@@ -148,3 +158,9 @@ def read_adapter(adapter: str, shapes_only: bool = False) -> dict[str, Tensor]:
         raise InputError(f"torch cannot read {path} safely. Use an adapter that has {WEIGHTS_FILE}.") from None
     except (SafetensorError, RuntimeError, OSError) as error:
         raise InputError(f"{path} is damaged ({error}). Copy or download it again.") from None
+
+
+def read_adapter(adapter: str, shapes_only: bool = False) -> dict[str, Tensor]:
+    """The tensors under the file's own keys. With `shapes_only` they are on the meta device."""
+    tensors = _read_tensors(_weights_file(adapter), shapes_only)
+    return {key: tensor for key, tensor in tensors.items() if not _SPARE_COPY.search(key)}

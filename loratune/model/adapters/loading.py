@@ -31,7 +31,9 @@ def with_current_names(layout: Layout, tensors: dict[str, Tensor]) -> dict[str, 
 
 def _trained_tensors(network: Network, adapter: str, shapes_only: bool = False) -> dict[str, Tensor]:
     tensors = with_current_names(network.layout, files.read_adapter(adapter, shapes_only))
-    return {key: tensor for key, tensor in tensors.items() if Key.parse(key).base_tensor not in network.layout.tensors}
+    copied = files.copied_keys(files.read_settings(adapter), network.layout)
+    frozen = {key for key in tensors if Key.parse(key).base_tensor in network.layout.tensors} - copied
+    return {key: tensor for key, tensor in tensors.items() if key not in frozen}
 
 
 def _stored_token_ids(network: Network, adapter: str, table: str) -> list[int]:
@@ -53,10 +55,14 @@ def _differences(network: Network, adapter: str) -> list[str]:
             shape = (len(ids), shape[1])
             if not set(ids) <= set(network.spec.new_token_ids):
                 differences.append(f"it trains the tokens {ids}, not {list(network.spec.new_token_ids)}")
+        if part in files.COPIED_PARTS and set(range(len(tensor), shape[0])) <= set(network.spec.new_token_ids):
+            shape = (min(len(tensor), shape[0]), *shape[1:])  # a run may add rows to a table that is trained whole
         if tuple(tensor.shape) != shape:
             differences.append(f"{key} is {tuple(tensor.shape)}, not {shape}")
-    # A run may add new tokens to an adapter that has none.
-    return differences + [f"it lacks {key}" for key in own if key not in found and not key.endswith(files.TOKEN_ROWS)]
+    # A run may add new tokens and `modules_to_save` to an adapter that has none.
+    needed = [key for key in own if Key.parse(key).part not in (files.TOKEN_ROWS, *files.COPIED_PARTS)]
+    needed += sorted(files.copied_keys(files.read_settings(adapter), network.layout))
+    return differences + [f"it lacks {key}" for key in needed if key not in found]
 
 
 def check_adapter(network: Network, adapter: str) -> None:
@@ -81,13 +87,14 @@ def _equal_but_for_rounding(saved: Tensor, base: Tensor) -> bool:
 
 
 def check_saved_tables(weights: Weights, adapter: str) -> None:
-    """Refuse an adapter whose copy of the base's embedding or head is not the base's.
+    """Refuse an adapter whose frozen copy of the base's embedding or head is not the base's.
 
     PEFT saves such a copy beside an adapter on either, and loads it over the base's. We keep the base's.
     """
     layout = weights.layout
     keys = with_current_names(layout, files.read_adapter(adapter, shapes_only=True))
-    base_names = {key: Key.parse(key).base_tensor or "" for key in keys}
+    trained = files.copied_keys(files.read_settings(adapter), layout)
+    base_names = {key: Key.parse(key).base_tensor or "" for key in keys if key not in trained}
     copies = {key: name for key, name in base_names.items() if weights.has(name)}
     if not copies:
         return
@@ -117,4 +124,4 @@ def load_adapter(network: Network, adapter: str) -> None:
             for token, row in zip(_stored_token_ids(network, adapter, module), tensor, strict=True):
                 own[key][network.spec.new_token_ids.index(token)].copy_(row)
         else:
-            own[key].copy_(tensor)
+            own[key][: len(tensor)].copy_(tensor)

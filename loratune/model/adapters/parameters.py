@@ -2,13 +2,14 @@
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from loratune.model.adapters import files
 from loratune.model.adapters.files import Key
 from loratune.model.experts import ParameterLora
-from loratune.model.modules import FrozenEmbedding, FrozenLinear, FrozenModule, TokenRows
+from loratune.model.modules import FrozenEmbedding, FrozenLinear, FrozenModule, TokenRows, TrainedCopy
 from loratune.model.network import Network
+from loratune.model.whole_modules import CopiedNorm
 from loratune.weights.blocks import FrozenWeight
 from loratune.weights.checkpoint import Weights
 
@@ -43,6 +44,15 @@ def token_tables(network: Network) -> dict[str, TokenRows]:
     return tables
 
 
+def trained_copies(network: Network) -> dict[str, TrainedCopy]:
+    """Those of `modules_to_save`, by their module's name."""
+    return {
+        name: module.copy
+        for name, module in network.model.named_modules()
+        if isinstance(module, FrozenModule | CopiedNorm) and module.copy is not None
+    }
+
+
 def named_adapters(network: Network) -> dict[str, nn.Parameter]:
     """Every trained parameter, under PEFT's key for it."""
     named = {str(Key(name, files.TOKEN_ROWS)): table.rows for name, table in token_tables(network).items()}
@@ -58,6 +68,9 @@ def named_adapters(network: Network) -> dict[str, nn.Parameter]:
         assert adapted.lora_A is not None and adapted.lora_B is not None
         named[str(Key(name, files.LORA_A))] = adapted.lora_A
         named[str(Key(name, files.LORA_B))] = adapted.lora_B
+    for name, copy in trained_copies(network).items():
+        for part, parameter in copy.named_parameters():
+            named[str(Key(name, part))] = parameter
     return named
 
 
@@ -80,15 +93,34 @@ def _initialize_embedding(module: FrozenEmbedding, random: np.random.Generator) 
     module.lora_B.copy_(torch.from_numpy(random.standard_normal(module.lora_B.shape, dtype=np.float32)))
 
 
-def _initialize_token_rows(table: TokenRows, ids: tuple[int, ...], frozen: FrozenWeight, weights: Weights) -> None:
-    """A row that the checkpoint has keeps its value. A row past its end starts as the average token."""
-    read = weights.row_reader(frozen)
+def _average_row(frozen: FrozenWeight, weights: Weights) -> Tensor:
     total = torch.zeros(frozen.format.columns)
     for _, rows in weights.row_chunks(frozen):
         total += rows.float().sum(0)
-    mean = total / frozen.stored_rows
+    return total / frozen.stored_rows
+
+
+def _initialize_token_rows(table: TokenRows, ids: tuple[int, ...], frozen: FrozenWeight, weights: Weights) -> None:
+    """A row that the checkpoint has keeps its value. A row past its end starts as the average token."""
+    read = weights.row_reader(frozen)
+    mean = _average_row(frozen, weights)
     for row, token in zip(table.rows, ids, strict=True):
         row.copy_(read(token, token + 1)[0] if token < frozen.stored_rows else mean)
+
+
+def _initialize_copy(copy: TrainedCopy, name: str, module: nn.Module, weights: Weights) -> None:
+    """The checkpoint's values. As above, a row past their end starts as the average token."""
+    if copy.bias is not None:
+        bias = weights.tensor(f"{name}.bias")
+        copy.bias[: len(bias)].copy_(bias)
+    if not isinstance(module, FrozenModule):
+        copy.weight.copy_(weights.tensor(f"{name}.weight"))
+        return
+    frozen = module.frozen
+    for start, rows in weights.row_chunks(frozen):
+        copy.weight[start : start + len(rows)].copy_(rows)
+    if frozen.stored_rows < frozen.format.rows:
+        copy.weight[frozen.stored_rows :].copy_(_average_row(frozen, weights))
 
 
 @torch.no_grad()
@@ -105,3 +137,5 @@ def initialize(network: Network, weights: Weights) -> None:
     for name, table in token_tables(network).items():
         frozen = network.model.get_submodule(name).frozen
         _initialize_token_rows(table, network.spec.new_token_ids, frozen, weights)
+    for name, copy in trained_copies(network).items():
+        _initialize_copy(copy, name, network.model.get_submodule(name), weights)

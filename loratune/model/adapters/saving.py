@@ -10,6 +10,7 @@ from torch import Tensor
 
 from loratune.model.adapters.files import (
     CONFIG_FILE,
+    COPIED_PARTS,
     FUSED_PATTERN,
     INNER,
     SHAPE_SETTINGS,
@@ -17,7 +18,13 @@ from loratune.model.adapters.files import (
     WEIGHTS_FILE,
     Key,
 )
-from loratune.model.adapters.parameters import adapted_modules, adapted_parameters, named_adapters, token_tables
+from loratune.model.adapters.parameters import (
+    adapted_modules,
+    adapted_parameters,
+    named_adapters,
+    token_tables,
+    trained_copies,
+)
 from loratune.model.network import Network
 from loratune.weights.layout import Layout, unwrapped
 
@@ -37,6 +44,14 @@ def _target_names(network: Network) -> list[str]:
     if all(name in adapted for name in picked) and not would_name_experts:
         return sorted(short)
     return sorted(adapted)
+
+
+def _copied_names(network: Network) -> list[str]:
+    """For `modules_to_save`, by the same rule. PEFT would look in the file for a vision tower's norm of that name."""
+    copied = trained_copies(network)
+    short = {_last_part(name) for name in copied}
+    picked = [name for name in network.layout.module_names if _last_part(name) in short]
+    return sorted(short if all(name in copied for name in picked) else copied)
 
 
 def _parameter_settings(network: Network) -> dict[str, Any]:
@@ -73,14 +88,16 @@ def peft_settings(network: Network) -> dict[str, Any]:
     }
     if config.lora_alpha % 1 == 0:
         settings["lora_alpha"] = int(config.lora_alpha)
-    if network.spec.new_token_ids:
+    if config.modules_to_save:
+        settings["modules_to_save"] = _copied_names(network)
+    if token_tables(network):
         settings["trainable_token_indices"] = dict.fromkeys(token_tables(network), list(network.spec.new_token_ids))
     return settings
 
 
 def _saved_key(layout: Layout, key: str) -> str:
     module, part = Key.parse(key)
-    if part == TOKEN_ROWS:  # PEFT renames only LoRA's keys
+    if part in (TOKEN_ROWS, *COPIED_PARTS):  # PEFT renames only LoRA's keys
         return key
     owner = module.removesuffix(INNER)
     if _last_part(owner) in ("experts", "gate") and f"{owner.rpartition('.')[0]}.experts.down_proj" in layout.tensors:

@@ -2,18 +2,20 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from loratune.config import Config
 from loratune.data import load_tokenizer
 from loratune.errors import InputError
 from loratune.model.adapters import files
 from loratune.model.adapters.files import Key
 from loratune.system.downloads import find_file
+from loratune.weights.layout import unwrapped
 from loratune.weights.source import read_json
 
 _UNSUPPORTED = (
     "rank_pattern",
     "alpha_pattern",
-    "modules_to_save",
     "layer_replication",
     "lora_bias",
     "alora_invocation_tokens",
@@ -70,10 +72,11 @@ def _shape_settings(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
 
 def _targets(adapter: str, settings: dict[str, Any]) -> list[str]:
     keys = [Key.parse(key) for key in files.read_adapter(adapter, shapes_only=True)]
-    if settings.get("ensure_weight_tying") and any(key.part == files.EMBEDDING_A for key in keys):
+    trains_a_table = any(key.part == files.EMBEDDING_A for key in keys) or _copied_rows(adapter, settings)
+    if settings.get("ensure_weight_tying") and trains_a_table:
         raise InputError(
-            f"The adapter {adapter} ties the embedding's factors to the head's (ensure_weight_tying), which loratune "
-            "does not train. Merge it into its base with PEFT, and name the result as `model`."
+            f"The adapter {adapter} ties what it trains in the embedding to the head (ensure_weight_tying), which "
+            "loratune does not do. Merge it into its base with PEFT, and name the result as `model`."
         )
     modules = [key.module for key in keys if key.part in (files.LORA_A, files.EMBEDDING_A)]
     if not modules:
@@ -95,16 +98,45 @@ def _adapts_experts(settings: dict[str, Any], targets: list[str]) -> bool:
     return has_router or bool(settings.get("target_parameters"))
 
 
-def _new_tokens(config: Config, tokenizer_source: str | None, settings: dict[str, Any]) -> list[str]:
-    """The adapter's own tokens first, so that they get the ids that they had, and then any others of the config."""
+def _copies(adapter: str, settings: dict[str, Any]) -> dict[str, list[Tensor]]:
+    """The tensors under each name of `modules_to_save`, without values. PEFT lets a name match nothing."""
+    tensors = files.read_adapter(adapter, shapes_only=True)
+    copies: dict[str, list[Tensor]] = {}
+    for name in settings.get("modules_to_save") or ():
+        for key, tensor in tensors.items():
+            if f".{unwrapped(name)}." in key:
+                copies.setdefault(name, []).append(tensor)
+    return copies
+
+
+def _copied_rows(adapter: str, settings: dict[str, Any]) -> int:
+    """The rows of an embedding or a head that the adapter trains whole, or 0."""
+    copies = _copies(adapter, settings).values()
+    return max((len(tensor) for tensors in copies for tensor in tensors if tensor.ndim == 2), default=0)
+
+
+def _added_tokens(config: Config, tokenizer_source: str | None, rows: int) -> list[str]:
+    """What the adapter's tokenizer has beyond the model's, as far as a table of so many rows reaches."""
+    if not rows or tokenizer_source is None:
+        return []
+    bare = config.replace(new_tokens=[], chat_template=None, adapter=None)
+    tokenizer = load_tokenizer(bare, tokenizer_source)
+    models_own = load_tokenizer(bare)
+    if tokenizer is None or models_own is None:
+        return []
+    return tokenizer.convert_ids_to_tokens(list(range(len(models_own), min(len(tokenizer), rows))))
+
+
+def _tokens_with_rows(config: Config, tokenizer_source: str | None, settings: dict[str, Any]) -> list[str]:
+    """Those whose single rows the adapter trains."""
     ids = [token for table in files.trained_token_ids(settings).values() for token in table]
     if not ids:
-        return config.new_tokens
+        return []
     bare = config.replace(new_tokens=[], chat_template=None, adapter=None)
     tokenizer = load_tokenizer(bare, tokenizer_source) or load_tokenizer(bare)
     if tokenizer is None or max(ids) >= len(tokenizer):
-        return config.new_tokens  # nothing says what they are, so the config must; `check_adapter` compares the ids
-    return list(dict.fromkeys([*tokenizer.convert_ids_to_tokens(ids), *config.new_tokens]))
+        return []  # nothing says what they are, so the config must; `check_adapter` compares the ids
+    return tokenizer.convert_ids_to_tokens(ids)
 
 
 def _stored_template(name: str, revision: str | None = None) -> object:
@@ -127,7 +159,7 @@ def adopt_template(config: Config, tokenizer_source: str | None) -> Config:
 
 
 def adopt_adapter_settings(config: Config, tokenizer_source: str | None = None, may_rescale: bool = False) -> Config:
-    """The config with the rank, scale, targets and new tokens of the adapter that it starts from.
+    """The config with the rank, scale, targets, whole modules and new tokens of the adapter that it starts from.
 
     `tokenizer_source` is the folder or Hub id with the tokenizer that the adapter was trained with, if there is one.
     With `may_rescale`, a scale that the config gives stays.
@@ -144,7 +176,13 @@ def adopt_adapter_settings(config: Config, tokenizer_source: str | None = None, 
         changes["target_modules"] = targets
     elif "freeze_experts" not in config.model_fields_set and not _adapts_experts(settings, targets):
         changes["freeze_experts"] = True  # so that the config's targets mean what they did for this adapter
-    new_tokens = _new_tokens(config, tokenizer_source, settings)
+    copies = _copies(config.adapter, settings)
+    if copies:
+        changes["modules_to_save"] = list(dict.fromkeys([*copies, *config.modules_to_save]))
+    # The adapter's own tokens come first, so that they get the ids that they had.
+    own_tokens = _tokens_with_rows(config, tokenizer_source, settings)
+    own_tokens = own_tokens or _added_tokens(config, tokenizer_source, _copied_rows(config.adapter, settings))
+    new_tokens = list(dict.fromkeys([*own_tokens, *config.new_tokens]))
     if new_tokens != config.new_tokens:
         changes["new_tokens"] = new_tokens
     return config.replace(**changes)

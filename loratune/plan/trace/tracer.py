@@ -141,7 +141,7 @@ class Tracer:
         """The chunked loss takes the same memory for each tile of the vocabulary, so two tiles show it."""
         head = self.network.model.get_output_embeddings()
         is_tiled = self.network.shortcuts.chunked_loss and isinstance(head, FrozenLinear)
-        if is_tiled and head.factors is None and head.trained_rows is None:
+        if is_tiled and head.factors is None and head.is_plain:
             tile_rows = max(256, self._support.tile_elements // head.in_features)
             head.frozen.bound = head.matrix.slice(0, min(head.out_features, 2 * tile_rows))
 

@@ -88,6 +88,16 @@ def test_families_with_norms_inside_attention(small, tmp_path, family):
     assert_same_step(ours, peft_step(model, adapter, small.rows), TOLERANCES["bf16"])
 
 
+@pytest.mark.parametrize("placement", ["device_map", "offload"])
+def test_modules_that_are_trained_whole(small, tmp_path, monkeypatch, placement):
+    whole = ["embed_tokens", "lm_head", "norm", "input_layernorm"]
+    adapter = moved_adapter(tmp_path / "adapter", small.model, modules_to_save=whole)
+    edit_plans(monkeypatch, OFF_THE_CARD)
+    keys = {"dtype": "bf16" if placement == "offload" else "fp32", "offload_dir": tmp_path} | PLACEMENTS[placement]
+    ours = our_step(small.model, adapter, small.rows, tmp_path / "out", **keys)
+    assert_same_step(ours, peft_step(small.model, adapter, small.rows), TOLERANCES[keys["dtype"]])
+
+
 def test_a_step_that_runs_out_of_memory_is_taken_again_with_the_same_gradients(step, small, monkeypatch, said):
     forward = Network.forward
     batches = []

@@ -134,6 +134,8 @@ def test_trls_defaults_are_the_installed_trls():
     ("given", "expected"),
     [
         (AXOLOTL | {"batch_size": 6}, {"batch_size": 6}),
+        (AXOLOTL | {"lora_modules_to_save": ["lm_head", "model.norm"]}, {"modules_to_save": ["lm_head", "model.norm"]}),
+        (LLAMA_FACTORY | {"additional_target": "wte, ln_f"}, {"modules_to_save": ["wte", "ln_f"]}),
         (AXOLOTL | {"ray_num_workers": 4}, {"batch_size": 32}),
         (AXOLOTL | {"lr_scheduler": "constant"}, {"lr_scheduler_type": "constant", "warmup_steps": 0}),
         (AXOLOTL | {"lr_scheduler": "constant_with_warmup"}, {"lr_scheduler_type": "constant", "warmup_steps": 0.1}),
@@ -226,7 +228,7 @@ def test_values_that_are_worked_out(given, expected):
         (LLAMA_FACTORY | {"dataset_dir": "elsewhere", "mask_history": True}, "dataset mask_history"),
         (TRL | {"use_peft": None, "completion_only_loss": False}, "use_peft completion_only_loss"),
         (TRL | {"neftune_noise_alpha": 5, "loss_type": "dft"}, "neftune_noise_alpha loss_type"),
-        (TRL | {"beta": 0.1, "lora_modules_to_save": ["lm_head"]}, "beta lora_modules_to_save"),
+        (TRL | {"beta": 0.1, "lora_modules_to_save": ["lm_head", "score"]}, "beta lora_modules_to_save"),
         (TRL | {"loss_type": ["sigmoid", "sft"], "sync_ref_model": True}, "loss_type sync_ref_model"),
         (TRL | {"loss_type": "sigmoid", "cpo_alpha": 1, "label_smoothing": 0.1}, "cpo_alpha label_smoothing"),
         (TRL | EACH_EPOCH | {"eval_strategy": "steps", "eval_steps": 0.1}, "load_best_model_at_end"),
