@@ -28,7 +28,7 @@ def four_layers(tiny, tmp_path):
     return step
 
 
-def test_three_cards_with_rows_in_pieces_from_every_tier(four_layers, tiny, tmp_path, monkeypatch):
+def test_three_cards_with_rows_in_pieces_from_every_tier(four_layers, tiny, tmp_path, monkeypatch, no_races):
     edit_plans(monkeypatch, ON_EVERY_TIER, **IN_PIECES)
     assert_same_step(four_layers("out", strategy="offload", devices=3), tiny.expected)
     assert json.loads((tmp_path / "out/plan.json").read_text())["cards"] == 3
@@ -42,14 +42,14 @@ def test_two_cards_in_pieces_drop_out_as_one_does_on_whole_rows(step, small, mon
     assert_same_step(step("offload", strategy="offload", devices=2, **keys), single, 1e-5)
 
 
-def test_one_card_in_pieces_through_its_kernels_with_inputs_in_ram_and_on_disk(step, small, monkeypatch):
+def test_one_card_in_pieces_through_its_kernels_with_inputs_in_ram_and_on_disk(step, small, monkeypatch, no_races):
     one_input = 35 * 64 * 2
     spilled = {"device": 0, "host": one_input, "disk": one_input}
     edit_plans(monkeypatch, recomputed_layers=2, mlp_slice_tokens=20, spilled_inputs=spilled)
     assert_same_step(step(dtype="bf16"), small.expected, TOLERANCES["bf16"])
 
 
-def test_two_cards_generate_and_evaluate_as_one_does(small, monkeypatch):
+def test_two_cards_generate_and_evaluate_as_one_does(small, monkeypatch, no_races):
     edit_plans(monkeypatch, {"layer_homes": ["host", "disk"]})
     results = []
     for keys in ({"devices": 1}, {"strategy": "offload", "devices": 2}):

@@ -37,7 +37,7 @@ def test_gradients_match_peft(step, small, monkeypatch, warned, placement, dtype
 
 @pytest.mark.parametrize("replay", [True, False])
 @pytest.mark.parametrize("strategy", ["offload", "device_map"])
-def test_four_layers_over_every_tier_or_three_cards(tiny, tmp_path, monkeypatch, strategy, replay):
+def test_four_layers_over_every_tier_or_three_cards(tiny, tmp_path, monkeypatch, no_races, strategy, replay):
     edit_plans(monkeypatch, ON_EVERY_TIER, {"replay": replay}, recomputed_layers=2)
     keys = {"strategy": strategy, "micro_batch_tokens": 64, "offload_dir": tmp_path}
     assert_same_step(our_step(tiny.model, tiny.adapter, tiny.rows, tmp_path / "out", **keys), tiny.expected)

@@ -39,6 +39,10 @@ def test_draws_follow_the_cards_generator():
     assert draw() == first
 
 
+def test_a_cards_tensor_prints_its_values():
+    assert repr(torch.arange(2.0, device="cuda:1")) == "tensor([0., 1.]) on cuda:1"
+
+
 def test_what_a_card_refuses_is_refused():
     with pytest.raises(RuntimeError, match="same device"):
         torch.ones(2, device="cuda:0") + torch.ones(2, device="cuda:1")

@@ -12,6 +12,11 @@ def hook_torch():
         from standin.torch_values import compute_torch_ops
 
         compute_torch_ops()
+    else:
+        from torch.distributed import Reducer
+
+        # DDP sorts its buckets anew in step 2, by indices that it sends through the cards and would read as zeros.
+        Reducer._rebuild_buckets = lambda reducer: False
 
 
 def hook_triton():

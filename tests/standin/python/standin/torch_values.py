@@ -35,6 +35,19 @@ def compute_torch_ops():
     """From now on, in this thread and in the backward passes that it starts."""
     ctypes.c_int.in_dll(driver, "standin_computing").value = 1
     Values().__enter__()
+    _print_from_the_host()
+
+
+def _print_from_the_host():
+    """torch prints with dispatch modes off. It would then size a tensor by a count that no kernel has written."""
+    text_of = torch.Tensor.__repr__
+
+    def text(tensor, **options):
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_cuda:
+            return text_of(tensor, **options)
+        return f"{text_of(on_host(tensor))} on {tensor.device}"
+
+    torch.Tensor.__repr__ = text
 
 
 class Values(TorchDispatchMode):
@@ -43,7 +56,7 @@ class Values(TorchDispatchMode):
         subclasses = {kind.__name__ for kind in types}
         if "DTensor" in subclasses:
             return NotImplemented  # it comes back with its local shard
-        if "FakeTensor" in subclasses or _needs_no_values(op):
+        if "FakeTensor" in subclasses or needs_no_values(op):
             return op(*args, **kwargs)
         card = _card_among([*args, *kwargs.values()])
         if card is None:
@@ -57,7 +70,7 @@ class Values(TorchDispatchMode):
 
 
 @cache
-def _needs_no_values(op):
+def needs_no_values(op):
     is_view = op.is_view or torch.Tag.inplace_view in op.tags
     return is_view or op.overloadpacket.__name__ in NO_VALUES or "c10d" in op.namespace
 
