@@ -5,15 +5,16 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from loratune.data import stop_strings, stop_token_ids
+from loratune.data import stop_strings
 from loratune.errors import InputError, RunError
+from loratune.export.generation_settings import GENERATION_FILE, generation_settings
 from loratune.export.merged_weights import MergedWeights
 from loratune.export.shard_writer import write_shards
 from loratune.export.tokenizer_files import original_files, write_tokenizer
 from loratune.model.spec import ModelSpec
 from loratune.system.downloads import find_file
 from loratune.system.files import atomic, free_disk_bytes
-from loratune.system.internals import DERIVED_KEY, ORIGIN_KEY
+from loratune.system.internals import ORIGIN_KEY
 from loratune.system.sizes import MB, format_size
 from loratune.system.terminal import log, progress
 from loratune.weights.prequantized import stored_quantization
@@ -48,27 +49,13 @@ def _model_settings(spec: ModelSpec, base: Path, unties: bool) -> dict[str, Any]
     return values
 
 
-def _generation_settings(spec: ModelSpec, tokenizer: "PreTrainedTokenizerBase | None") -> dict[str, Any]:
-    """The values of generation_config.json, which stop at the end token that was trained."""
-    from transformers import GenerationConfig
-
-    path = find_file(spec.config.model, "generation_config.json", spec.config.revision)
-    values = read_json(path) if path else GenerationConfig.from_model_config(spec.model_config).to_diff_dict()
-    values.pop(DERIVED_KEY, None)  # or transformers may take the end token from config.json again
-    if tokenizer is None:
-        return values
-    own_ends = values.get("eos_token_id")
-    if not isinstance(own_ends, list):
-        own_ends = [own_ends]
-    ends = dict.fromkeys([*stop_token_ids(tokenizer), *own_ends])
-    values["eos_token_id"] = [end for end in ends if end is not None] or None
-    markers = stop_strings(tokenizer)
+def _warn_of_stop_strings(tokenizer: "PreTrainedTokenizerBase | None") -> None:
+    markers = [] if tokenizer is None else stop_strings(tokenizer)
     if markers:
         log.warning(
             f"Replies end with {markers[0]}, which is not one token of this model. Give it to your server as a "
             "stop string, or add it to `new_tokens` and train again."
         )
-    return values
 
 
 def _copied_files(spec: ModelSpec, base: Path) -> list[Path]:
@@ -121,10 +108,11 @@ def merge(spec: ModelSpec, run_dir: Path, out_dir: Path, tokenizer: "PreTrainedT
     size = sum(tensor.nbytes for tensor in tensors)
     _check_space(size, target)
     _say_what_differs(spec, merged.unties)
+    _warn_of_stop_strings(tokenizer)
 
     settings = {
         "config.json": _model_settings(spec, merged.base.folder, merged.unties),
-        "generation_config.json": _generation_settings(spec, tokenizer),
+        GENERATION_FILE: generation_settings(spec, tokenizer),
     }
     copied = _copied_files(spec, merged.base.folder)
     tokenizer_files = {} if tokenizer is None else original_files(spec, tokenizer)

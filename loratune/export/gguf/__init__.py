@@ -1,5 +1,6 @@
 """Export an adapter for llama.cpp and Ollama, and say how to serve it."""
 
+import json
 import os
 import re
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 from loratune.data import stop_strings
 from loratune.data.tokenizing.template import Template
 from loratune.errors import InputError, RunError
+from loratune.export.generation_settings import GENERATION_FILE, generation_settings
 from loratune.export.gguf.adapter import MERGE_INSTEAD, GgufAdapter, convert_adapter
 from loratune.export.gguf.chat_layout import NotExpressible
 from loratune.export.gguf.commands import ADAPTER_FILE, BASE_FILE, MODELFILE, TEMPLATE_FILE, Serving, serving_commands
@@ -27,7 +29,8 @@ def _check_folder(out_dir: Path) -> None:
     nearest = next(folder for folder in (out_dir, *out_dir.parents) if folder.exists())
     if not nearest.is_dir():
         raise InputError(f"{nearest} is a file, and an export is a folder. Name a folder.")
-    taken = [name for name in (ADAPTER_FILE, MODELFILE, TEMPLATE_FILE) if os.path.lexists(out_dir / name)]
+    names = ADAPTER_FILE, MODELFILE, TEMPLATE_FILE, GENERATION_FILE
+    taken = [name for name in names if os.path.lexists(out_dir / name)]
     if taken:
         raise InputError(f"{out_dir} holds {', '.join(taken)} already. Name another folder, or remove them.")
 
@@ -98,6 +101,8 @@ def export_gguf(
     base_file = _base_file(base_name)
     adapter = convert_adapter(spec, adapter_dir)
     texts = _text_files(adapter, str(base_file or base_name or f"./{BASE_FILE}"), tokenizer, plain_text)
+    if TEMPLATE_FILE in texts:  # vLLM would stop only at the base's end tokens
+        texts[GENERATION_FILE] = json.dumps(generation_settings(spec, tokenizer), indent=2) + "\n"
     _write(adapter, texts, out_dir)
 
     log.info(f"Wrote {', '.join([ADAPTER_FILE, *texts])} to {out_dir}. To serve them:")

@@ -65,7 +65,7 @@ def _vllm(serving: Serving) -> str:
     words = ["vllm", "serve", serving.model, *serving.revision_option]
     words += ["--enable-lora", "--lora-modules", module, "--max-lora-rank", str(rank)]
     if serving.has_template:
-        words += ["--chat-template", TEMPLATE_FILE]
+        words += ["--chat-template", TEMPLATE_FILE, "--generation-config", "."]
     return shlex.join(words)
 
 
@@ -79,5 +79,7 @@ def serving_commands(serving: Serving) -> str:
     if serving.has_modelfile:
         lines += ["", "# Ollama", f"ollama create {_SERVED_NAME} --file {MODELFILE} && ollama run {_SERVED_NAME}"]
     lines += ["", f"# vLLM, which reads the PEFT adapter itself. Ask it for the model named {_SERVED_NAME}."]
+    if serving.stop_strings:
+        lines.append("# Give each request the text after --reverse-prompt above as its `stop`.")
     lines.append(_vllm(serving))
     return "\n".join(lines)

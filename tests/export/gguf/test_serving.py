@@ -1,5 +1,6 @@
 """What `export` writes beside the adapter, and what it prints."""
 
+import json
 import re
 import shlex
 import shutil
@@ -72,6 +73,7 @@ def test_the_verb_needs_no_base_weights_and_prints_the_commands(run, tmp_path):
         "adapter.gguf",
         "Modelfile",
         "chat_template.jinja",
+        "generation_config.json",
     }
     assert (tmp_path / "served/chat_template.jinja").read_text() == CHATML
     lines = (tmp_path / "served/Modelfile").read_text().splitlines()
@@ -82,6 +84,9 @@ def test_the_verb_needs_no_base_weights_and_prints_the_commands(run, tmp_path):
     assert list(commands) == ["cd", "python", "llama-server", "ollama", "vllm"]
     assert commands["vllm"][2] == commands["python"][2] == str(run.parent / "my model")
     assert f"tuned={run} --max-lora-rank 16" in " ".join(commands["vllm"])
+    assert commands["vllm"][-2:] == ["--generation-config", "."]
+    ends = json.loads((tmp_path / "served/generation_config.json").read_text())["eos_token_id"]
+    assert byte_tokenizer().convert_tokens_to_ids("<|im_end|>") in ends
 
 
 def test_the_base_is_a_file_or_a_name(run, tmp_path, capsys):
