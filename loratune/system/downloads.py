@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from http import HTTPStatus
 from pathlib import Path
 
@@ -9,6 +10,10 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from loratune.errors import InputError
+from loratune.system.terminal import log
+
+# By name and revision. Fetching a file has brought the cache's idea of their commit up to date, if the Hub answers.
+_fetched_from: set[tuple[str, str | None]] = set()
 
 
 def _status(error: BaseException) -> int | None:
@@ -59,14 +64,30 @@ def _hub_failures(name: str) -> Iterator[None]:
         ) from None
 
 
+def _is_noted_as_absent(name: str, filename: str, revision: str | None) -> bool:
+    """The client notes what a commit lacks, and asks again all the same: with no network, for 23 s or more a file."""
+    known = huggingface_hub.try_to_load_from_cache(name, filename, revision=revision)
+    return known is not None and not isinstance(known, str)
+
+
+@cache
+def _say_unreachable(name: str) -> None:
+    log.warning(
+        f"The Hub cannot be reached, so {name} is taken to be just what the download cache holds of it. "
+        "With no network, set HF_HUB_OFFLINE=1, or each file that it lacks is waited for."
+    )
+
+
 def find_file(name: str, filename: str, revision: str | None = None) -> Path | None:
     """A file of a folder or Hub repository, downloaded if need be, or None if it has none."""
     if Path(name).is_dir():
         path = Path(name) / filename
         return path if path.exists() else None
     with _hub_failures(name):
+        if (name, revision) in _fetched_from and _is_noted_as_absent(name, filename, revision):
+            return None
         try:
-            return Path(huggingface_hub.hf_hub_download(name, filename, revision=revision))
+            path = huggingface_hub.hf_hub_download(name, filename, revision=revision)
         except hub_errors.RemoteEntryNotFoundError:
             return None
         except hub_errors.LocalEntryNotFoundError as error:
@@ -74,7 +95,11 @@ def find_file(name: str, filename: str, revision: str | None = None) -> Path | N
             witness = filename if _is_busy(error) else "config.json"
             if not huggingface_hub.try_to_load_from_cache(name, witness, revision=revision):
                 raise
+            if not _is_busy(error) and not huggingface_hub.is_offline_mode():
+                _say_unreachable(name)
             return None
+    _fetched_from.add((name, revision))
+    return Path(path)
 
 
 def fetch_files(name: str, filenames: list[str], revision: str | None) -> None:

@@ -14,6 +14,8 @@ from tests.data.conftest import CHATML, byte_tokenizer
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        if (self.server.folder / "unplugged").exists():
+            return  # the connection closes with no answer
         kind, name = self.path.split("/")[2], self.path.rpartition("/")[2]
         path, headers = self.server.folder / name, {"X-Repo-Commit": "a" * 40}
         if "/api/" in self.path or not path.is_file():
@@ -38,13 +40,15 @@ class Handler(BaseHTTPRequestHandler):
 
 # The client reads its address on import.
 PROGRAM = """
-import time, huggingface_hub
+import logging, pathlib, sys, time, huggingface_hub
 from loratune import InputError
 from loratune.config import make_config
 from loratune.data import load_tokenizer
+from loratune.system import downloads
 from loratune.weights.source import fetch_weights, read_model_config
 
-time.sleep = lambda seconds: None
+pauses = []
+time.sleep = pauses.append
 
 def attempt(action, name):
     try:
@@ -60,6 +64,14 @@ for name in ("me/gated", "me/busy", "me/fine", "offline"):
     attempt(lambda config: load_tokenizer(config).chat_template, name)
     attempt(lambda config: fetch_weights(config)[0].name, name)
 attempt(fetch_weights, "me/unseen")
+
+huggingface_hub.constants.HF_HUB_OFFLINE = False
+downloads.find_file("me/fine", "LICENSE")
+pathlib.Path(sys.argv[1], "unplugged").touch()
+logging.getLogger("loratune").handlers = [logging.StreamHandler(sys.stdout)]
+for filename in ("LICENSE", "never-asked-for"):
+    pauses.clear()
+    print(downloads.find_file("me/fine", filename), bool(pauses))
 """
 
 
@@ -74,7 +86,8 @@ def answers(tmp_path_factory):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(folder / "home")}
-        done = subprocess.run([sys.executable, "-c", PROGRAM], env=env, capture_output=True, text=True, timeout=300)
+        command = [sys.executable, "-c", PROGRAM, folder]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
         server.shutdown()
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()
@@ -91,3 +104,9 @@ def test_a_rate_limit_is_not_taken_for_a_missing_template_or_missing_weights(ans
 def test_what_was_downloaded_works_offline(answers):
     assert answers[4:6] == answers[6:8] == [repr(CHATML), repr("model.safetensors")]
     assert "HF_HUB_OFFLINE" in answers[8]
+
+
+def test_with_no_network_a_known_absence_is_not_waited_for_and_an_assumed_one_is_said(answers):
+    known, warning, assumed = answers[9:]
+    assert (known, assumed) == ("None False", "None True")
+    assert "cannot be reached" in warning and "HF_HUB_OFFLINE=1" in warning
