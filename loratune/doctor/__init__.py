@@ -104,4 +104,7 @@ def examine() -> Iterator[Finding]:
     remedy = "Only `nf4` and `adamw_8bit` need it. " + _REINSTALL.format("bitsandbytes")
     yield from run_probes("bitsandbytes", [["bitsandbytes"]], 120, remedy)
     yield from run_probes("kernels", [["kernels"]], 600, "Set LORATUNE_KERNELS=torch to train without them.")
-    yield from collective(cards=sum(finding.name.startswith("cuda:") for finding in found))
+    cards = sum(finding.name.startswith("cuda:") for finding in found)
+    if cards > 1:
+        yield from run_probes("links", [["links"]], 120, "Check the cards with `nvidia-smi` and `dmesg`.")
+    yield from collective(cards)

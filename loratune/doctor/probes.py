@@ -95,6 +95,19 @@ def probe_torch() -> Iterator[Finding]:
     yield _pinned_memory()
 
 
+def probe_links() -> Iterator[Finding]:
+    """A copy each way between every two cards."""
+    import torch
+
+    from loratune.system.links import LINK_REMEDY, broken_link
+
+    fault = broken_link([f"cuda:{index}" for index in range(torch.cuda.device_count())])
+    if fault:
+        yield Finding("links", "problem", fault, LINK_REMEDY)
+    else:
+        yield Finding("links", "ok", "copies between the cards arrive whole")
+
+
 def probe_libraries() -> Iterator[Finding]:
     from loratune.kernels.choosing.agreement import first_line
 
@@ -166,6 +179,7 @@ def probe_kernels() -> Iterator[Finding]:
     from loratune.kernels.choosing.first_use import judge_kernels
     from loratune.kernels.support import support
 
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as in the runs that will read these verdicts
     for device in _devices():
         native = support(device)
         dtype = native.product_dtype(torch.bfloat16 if native.bf16 else torch.float16)
@@ -196,6 +210,7 @@ def main(report: str, name: str, *args: str) -> None:
     """Run the probe `name`, and append its findings to the file `report`."""
     probes: dict[str, Callable[[], Iterator[Finding]]] = {
         "torch": probe_torch,
+        "links": probe_links,
         "libraries": probe_libraries,
         "bitsandbytes": probe_bitsandbytes,
         "kernels": probe_kernels,

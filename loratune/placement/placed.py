@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from loratune.errors import InputError
 from loratune.kernels.choosing.choice import compiling
 from loratune.kernels.choosing.first_use import check_kernels
 from loratune.model.adapters import initialize, load_adapter
@@ -18,6 +19,7 @@ from loratune.placement.memory import reusing_memory
 from loratune.placement.storage.spilling import spilling_inputs
 from loratune.plan import Plan
 from loratune.system.internals import empty_pinned_cache
+from loratune.system.links import LINK_REMEDY, broken_link
 from loratune.weights.checkpoint import Weights
 
 
@@ -65,6 +67,12 @@ def _on_card(device: str) -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
 
 
+def _check_links(devices: list[str]) -> None:
+    fault = broken_link(devices)
+    if fault:
+        raise InputError(f"This run passes tensors between cards, and {fault}. {LINK_REMEDY}")
+
+
 @contextmanager
 def placed(
     spec: ModelSpec, plan: Plan, weight_files: list[Path], adapter: str | None, first_adapter: str | None, group: Group
@@ -78,6 +86,7 @@ def placed(
         stack.enter_context(reusing_memory(plan))
         if own_devices[0].startswith("cuda"):
             stack.enter_context(_on_card(own_devices[0]))
+        _check_links(own_devices)
         for device in dict.fromkeys(own_devices):
             check_kernels(torch.device(device), DTYPES[spec.dtype], spec.quantization)
 

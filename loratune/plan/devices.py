@@ -165,6 +165,17 @@ def _excluded(config: Config, launcher: Launcher | None, count: int, on_cpu: boo
     return {}
 
 
+def _check_build(cards: list[Card]) -> None:
+    for card in cards:
+        if not card.has_kernels:
+            major, minor = card.capability
+            raise InputError(
+                f"torch {torch.__version__} has no kernels for {card.device} ({card.name}, sm{major}{minor}). Install "
+                "a build for this card, as https://pytorch.org/get-started lists them: older cards need one for "
+                "CUDA 12.6. Or leave the card out, with `devices` or CUDA_VISIBLE_DEVICES."
+            )
+
+
 def _cpu_processes(config: Config, launcher: Launcher | None) -> int:
     if launcher:
         return launcher.local_world_size
@@ -183,6 +194,7 @@ def select_devices(config: Config, hardware: Hardware) -> Devices:
         _check_launcher(config, launcher)
 
     cards = _cards(config, hardware)
+    _check_build(cards)
     if cards:
         names = [card.device for card in cards]
         free = [card.free_bytes for card in cards]

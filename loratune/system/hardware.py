@@ -27,6 +27,7 @@ class Card:
     free_bytes: int
     capability: tuple[int, int] = (8, 0)
     multiprocessors: int | None = None
+    has_kernels: bool = True  # in the installed build of torch
 
     @property
     def device(self) -> str:
@@ -170,6 +171,18 @@ def _free_on_card(index: int, uuid: object) -> int:
         return 0
 
 
+def _has_kernels(capability: tuple[int, int]) -> bool:
+    """torch only warns of a card that it was not built for, and then fails at the first launch."""
+    import torch
+
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    for kind, major, minor in built:
+        # Machine code runs within its generation. PTX, named `compute`, is compiled for any later card.
+        if (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == capability[0]):
+            return True
+    return not built  # ROCm's builds have other names
+
+
 def _cards(launcher: Launcher | None, wanted: list[int] | None) -> tuple[Card, ...]:
     import torch
 
@@ -184,7 +197,8 @@ def _cards(launcher: Launcher | None, wanted: list[int] | None) -> tuple[Card, .
         properties = torch.cuda.get_device_properties(index)
         free = _free_on_card(index, properties.uuid) if index in own else properties.total_memory
         capability = (properties.major, properties.minor)
-        cards.append(Card(index, properties.name, free, capability, multiprocessors=properties.multi_processor_count))
+        multiprocessors = properties.multi_processor_count
+        cards.append(Card(index, properties.name, free, capability, multiprocessors, _has_kernels(capability)))
     return tuple(cards)
 
 

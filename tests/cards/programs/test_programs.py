@@ -31,6 +31,7 @@ def test_doctor_finds_the_cards_every_kernel_right_and_nccl_working(tmp_path):
     assert [finding for finding in found.values() if finding["status"] == "problem"] == []
     assert "RTX4090, sm89, trains in bf16" in found["cuda:1"]["detail"]
     assert found["collective"]["detail"].startswith("nccl sums across 2")
+    assert found["links"]["status"] == "ok"
     assert found["bitsandbytes"]["detail"] == "NF4 works on cuda:0"
     assert {name: found[name]["detail"] for name in KERNELS} == {
         name: f"cuda:0: {kernel.maker}" for name, kernel in KERNELS.items()
