@@ -6,6 +6,7 @@ import pickle
 from pathlib import Path
 
 import torch
+from huggingface_hub import snapshot_download
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -24,6 +25,11 @@ def tiny_model(folder, model_type="llama", dtype=torch.float32, **changes):
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder)
     return str(folder)
+
+
+def real_model(name):
+    """The folder of a model from the Hub, with its weights in one format."""
+    return snapshot_download(name, allow_patterns=["model.safetensors", "config.json", "tokenizer*.json"])
 
 
 def refuses_old_bin_files():

@@ -127,10 +127,10 @@ def test_dtype_and_untouched_weights_are_the_originals_even_after_quantized_trai
         torch.testing.assert_close(tensor, exact[name].to(dtype))
 
 
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize(
+    "zipped", [True] if refuses_old_bin_files() else [True, False]
+)  # test_parity.py has the refusal
 def test_a_bin_checkpoint_that_stores_both_tied_weights(tmp_path, zipped):
-    if not zipped and refuses_old_bin_files():
-        pytest.skip("this torch refuses the format, as test_parity.py shows")
     save_base(tmp_path, tie_word_embeddings=True)
     state = load(tmp_path / "base").state_dict()
     torch.save(state, tmp_path / "base/pytorch_model.bin", _use_new_zipfile_serialization=zipped)

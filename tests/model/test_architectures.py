@@ -1,10 +1,7 @@
 """The named families, through the public interface, against plain PEFT. The sweep does the same for every type."""
 
-from pathlib import Path
-
 import pytest
 import torch
-from huggingface_hub import try_to_load_from_cache
 from sweep_models import examine, save_tiny
 from transformers import AutoConfig, AutoTokenizer
 
@@ -82,10 +79,7 @@ def test_remote_code_of_a_known_type_is_not_run(tmp_path):
 
 
 def test_real_gpt2_starts_at_transformers_loss_and_learns(tmp_path):
-    weights = try_to_load_from_cache("openai-community/gpt2", "model.safetensors")
-    if not isinstance(weights, str):
-        pytest.skip("needs openai-community/gpt2 in the download cache")
-    model, losses = str(Path(weights).parent), []
+    model, losses = reference.real_model("openai-community/gpt2"), []
     texts = ["The quick brown fox jumps over the lazy dog.", "A step is a batch of examples, picked by the seed alone."]
     rows = [{"input_ids": ids} for ids in AutoTokenizer.from_pretrained(model)(texts)["input_ids"]]
     keys = reference.one_step_keys(rows) | {"max_steps": 2, "dtype": "fp32"}

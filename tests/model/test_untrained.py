@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import try_to_load_from_cache
 from sweep_models import plain_network
 from transformers import AutoTokenizer
 
@@ -68,10 +67,7 @@ def test_the_remedy_is_named_before_the_first_step_and_ends_the_warning(tmp_path
     ],
 )
 def test_real_models(name, end, expected):
-    files = [try_to_load_from_cache(name, file) for file in ("model.safetensors", "config.json", "tokenizer.json")]
-    if not all(isinstance(file, str) for file in files):
-        pytest.skip(f"needs {name} in the download cache")
-    model = Path(files[0]).parent
+    model = Path(reference.real_model(name))
     tokenizer = AutoTokenizer.from_pretrained(model)
     ids = tokenizer.encode(f"Natalia sold 48/2 = <<48/2=24>>24 clips in May.\n#### 72{end}")
     assert tokenizer.convert_ids_to_tokens(found(model, tokenizer, ids)) == expected
