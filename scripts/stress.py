@@ -6,6 +6,7 @@ With --flat, one long run shows instead whether memory and open files stay flat.
 
 import argparse
 import json
+import math
 import multiprocessing
 import random
 import sys
@@ -19,6 +20,10 @@ from loratune import FineTuner
 from loratune.system.terminal import log
 
 KEYS = {"batch_size": 3, "save_steps": 2, "lora_dropout": 0.1, "learning_rate": 1e-3, "micro_batch_tokens": 64}
+REWARDS = """
+def letters(completions, **columns):
+    return [float(sum(map(str.isalpha, completion))) for completion in completions]
+"""
 
 
 def _train(keys: dict) -> None:
@@ -86,32 +91,52 @@ def flat(keys: dict, steps: int) -> None:
     FineTuner(**KEYS | keys | {"max_steps": steps, "save_steps": 50}).train(on_step=report)
 
 
-def main(arguments: argparse.Namespace, scratch: Path) -> None:
+def write_jobs(scratch: Path) -> tuple[str, dict[str, dict]]:
+    """A tiny model, and each objective's keys."""
     sys.path.insert(0, str(Path(__file__).parents[1]))
-    from tests import reference
+    from tests.objectives.formulas import PAIRS, TOKENIZER
+    from tests.reference import tiny_model, token_rows, write_rows
 
-    model = reference.tiny_model(scratch / "model")
-    keys = {"model": model, "dataset": reference.write_rows(scratch / "rows.jsonl", reference.token_rows())}
+    model = tiny_model(scratch / "model")
+    TOKENIZER.save_pretrained(model)
+    rewards = scratch / "rewards.py"
+    rewards.write_text(REWARDS)
+    prompts = [{"prompt": pair["prompt"]} for pair in PAIRS]
+    sampling = {"rewards": [f"{rewards}:letters"], "num_generations": 3, "max_new_tokens": 6, "beta": 0.1}
+    return model, {
+        "sft": {"dataset": write_rows(scratch / "rows.jsonl", token_rows())},
+        "dpo": {"dataset": write_rows(scratch / "pairs.jsonl", PAIRS)},
+        "grpo": {"dataset": write_rows(scratch / "prompts.jsonl", prompts), **sampling},
+    }
+
+
+def main(arguments: argparse.Namespace, scratch: Path) -> None:
+    model, objectives = write_jobs(scratch)
     if arguments.flat:
-        return flat(keys | {"output_dir": scratch / "flat"}, 2000)
+        return flat({"model": model, "output_dir": scratch / "flat"} | objectives["sft"], 2000)
+
+    # Each with its share of the kills. Workers are slow to start, so they get few.
     placements = [
         ({"strategy": "single"}, 0.42),
         ({"strategy": "offload", "max_host_memory": "1GB", "quantization": "int8", "offload_dir": str(scratch)}, 0.42),
         ({"strategy": "ddp", "devices": 2}, 0.08),
         ({"strategy": "fsdp", "devices": 2}, 0.08),
     ]
-    for placement, share in placements:
-        kills = round(arguments.kills * share)
-        own = keys | placement | {"max_steps": 5 * kills + 10}
-        *folders, landed = kill_and_resume(scratch / placement["strategy"], own, kills, arguments.seed)
-        same = len({(folder / "adapter_model.safetensors").read_bytes() for folder in folders}) == 1
-        print({"strategy": placement["strategy"], "kills": landed, "bit_identical": same}, flush=True)
-        assert same
+    for objective in arguments.objectives:
+        for placement, share in placements:
+            strategy = placement["strategy"]
+            kills = math.ceil(arguments.kills * share)
+            keys = {"model": model, "max_steps": 5 * kills + 10} | objectives[objective] | placement
+            *folders, landed = kill_and_resume(scratch / objective / strategy, keys, kills, arguments.seed)
+            same = len({(folder / "adapter_model.safetensors").read_bytes() for folder in folders}) == 1
+            print({"objective": objective, "strategy": strategy, "kills": landed, "bit_identical": same}, flush=True)
+            assert same
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=25, help="for each objective")
+    parser.add_argument("--objectives", nargs="+", choices=["sft", "dpo", "grpo"], default=["sft", "dpo", "grpo"])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--flat", action="store_true")
     log.setLevel("WARNING")
