@@ -1,4 +1,4 @@
-"""docs/example.ipynb from top to bottom in a real kernel. Only its first cell is changed, to name a tiny model."""
+"""docs/example.ipynb in a real kernel, as far as it needs no llama.cpp. Its first cell is changed to a tiny model."""
 
 from pathlib import Path
 
@@ -19,7 +19,8 @@ def test_the_example_notebook_runs(tmp_path, monkeypatch):
     cells[0].source = f"MODEL = {model!r}\nSTEPS = 6"
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
-    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    resources = {"metadata": {"path": tmp_path}}
+    NotebookClient(notebook, timeout=300, resources=resources, skip_cells_with_tag="needs-llama-cpp").execute()
 
     def shown(source, kind):
         outputs = next(cell for cell in cells if source in cell.source).outputs
@@ -31,6 +32,7 @@ def test_the_example_notebook_runs(tmp_path, monkeypatch):
     assert "eval_loss</th>" in shown("tuner.train(", "text/html")[-1]
     assert "base_exact_match" in shown("tuner.evaluate(", "text/plain")[-1]
     assert "assistant" in shown("tuner.merge(", "text/plain")[-1]
-    assert "llama-server --model base.gguf --lora adapter.gguf" in "".join(out.text for out in cells[-1].outputs)
+    printed = "".join(output.text for output in next(cell for cell in cells if "tuner.export(" in cell.source).outputs)
+    assert "llama-server --model base.gguf --lora adapter.gguf" in printed
     assert len(list(tmp_path.glob("out/served-*/adapter.gguf"))) == 1
     assert "Sample replies" in (tmp_path / "out/tickets/report.html").read_text(encoding="utf-8")
