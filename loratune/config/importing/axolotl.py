@@ -75,7 +75,7 @@ def _target_modules(draft: Draft, key: str, value: Value) -> None:
         return
     named = as_names(draft.given.get("lora_target_modules"))
     beyond_all_linear = [name for name in named if "lm_head" in name or "embed" in name]
-    trainer.target_modules(draft, "lora_target_linear", ["all-linear", *beyond_all_linear])
+    trainer.every_linear_layer(draft, "lora_target_linear", beyond_all_linear)
     draft.folded[key] = "target_modules"
 
 
@@ -192,6 +192,7 @@ _RULES: dict[str, Rule] = {
     "lora_target_linear": _target_linear,
     "peft_use_dora": Becomes("use_dora"),
     "peft_use_rslora": Becomes("use_rslora"),
+    "peft_ensure_weight_tying": Refused("loratune trains tied tables apart, as PEFT does without it. Remove it."),
     "peft peft_layer* peft_trainable_token_indices lora_*_pattern relora* jagged_*": trainer.OTHER_ADAPTER,
     "peft_init_lora_weights": Refused(trainer.OTHER_ADAPTER.reason, neutral=("true",)),
     "bnb_config_kwargs": _bitsandbytes_options,

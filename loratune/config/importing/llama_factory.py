@@ -185,8 +185,10 @@ def _rank(draft: Draft, key: str, value: Value) -> None:
 def _target(draft: Draft, key: str, value: Value) -> None:
     if "adapter_name_or_path" in draft.given:
         draft.dropped[key] = "the adapter that training starts from has its own targets"
+    elif value == "all":
+        trainer.every_linear_layer(draft, key, [])
     else:
-        trainer.target_modules(draft, key, "all-linear" if value == "all" else value)
+        trainer.target_modules(draft, key, value)
 
 
 def _starting_adapter(draft: Draft, key: str, value: Value) -> None:

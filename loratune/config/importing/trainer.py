@@ -36,6 +36,7 @@ _DTYPES = {"auto": "auto", "bfloat16": "bf16", "float16": "fp16", "float32": "fp
 _TRACKERS = ("tensorboard", "wandb", "mlflow")
 _DEVICE_COUNTS = ("ray_num_workers", "num_processes", "world_size")
 _WHOLE_MODULES = "embed|^wte$|lm_head|^output|norm|^ln_"
+_EXPERTS = r"(\w+\.)?experts\.(gate_up|down)_proj"
 _SHARDING = ("fsdp", "fsdp_config", "deepspeed")
 
 
@@ -86,7 +87,29 @@ def target_modules(draft: Draft, key: str, value: Value) -> None:
         raise NoEquivalent(
             "loratune takes names, not patterns. List them, as in [q_proj, v_proj], or write all-linear."
         )
-    draft.settings["target_modules"] = Setting(list(names), key)
+    stacks = as_names(draft.given.get("lora_target_parameters"))
+    draft.settings["target_modules"] = Setting([*names, *stacks], key)
+
+
+def every_linear_layer(draft: Draft, key: str, others: list[str]) -> None:
+    """Axolotl and LLaMA-Factory list the model's linear layers by name, which is not quite PEFT's all-linear."""
+    comment = f"unlike {key}, it adapts every expert and router too, unless `freeze_experts: true`"
+    draft.settings["target_modules"] = Setting(["all-linear", *others], key, comment)
+
+
+def _target_parameters(draft: Draft, key: str, value: Value) -> None:
+    """`target_modules` takes them up."""
+    modules = as_names(draft.given.get("lora_target_modules"))
+    beside_a_list = modules and "all-linear" not in modules and not is_on(draft.given.get("lora_target_linear"))
+    if not is_on(value):
+        draft.dropped[key] = "it is off"
+    elif beside_a_list and all(re.fullmatch(_EXPERTS, name) for name in as_names(value)):
+        draft.folded[key] = "target_modules"
+    else:
+        raise NoEquivalent(
+            "it converts only as experts.gate_up_proj and experts.down_proj, beside a list of `lora_target_modules`. "
+            "Write it so, or remove it and name the experts in the converted `target_modules`."
+        )
 
 
 def modules_to_save(draft: Draft, key: str, value: Value) -> None:
@@ -210,7 +233,7 @@ RULES: dict[str, Rule] = {
     "lora_modules_to_save": modules_to_save,
     "use_rslora": Becomes("use_rslora"),
     "use_dora": Becomes("use_dora"),
-    "lora_target_parameters": Refused("loratune's adapters are on linear layers only. Remove it to train those."),
+    "lora_target_parameters": _target_parameters,
     "load_in_8bit": Switch("quantization", "int8"),
     "load_in_4bit": Switch("quantization", "nf4"),
     "bf16": _bf16,

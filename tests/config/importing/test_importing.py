@@ -50,6 +50,7 @@ AXOLOTL_KTO = AXOLOTL | {"rl": "kto", "datasets": [{"path": "k.json", "type": "l
 LLAMA_FACTORY_DPO = LLAMA_FACTORY | {"stage": "dpo", "dataset": "pairs"}
 LLAMA_FACTORY_KTO = LLAMA_FACTORY | {"stage": "kto", "dataset": "rated"}
 EACH_EPOCH = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+WITH_EXPERTS = {"lora_target_modules": ["q_proj"], "lora_target_parameters": ["mlp.experts.down_proj"]}
 REGISTRY = {
     "plain": {"file_name": "plain.json"},
     "hub": {"hf_hub_url": "owner/rows", "subset": "en", "split": "train_sft"},
@@ -99,6 +100,11 @@ def test_axolotl():
     }
 
 
+@pytest.mark.parametrize("given", [AXOLOTL, LLAMA_FACTORY])
+def test_all_linear_says_that_it_reaches_experts(given):
+    assert "freeze_experts" in drafted(given).settings["target_modules"].comment
+
+
 def test_llama_factory_keeps_its_own_defaults():
     assert converted(LLAMA_FACTORY) == {
         "model": "owner/model",
@@ -134,6 +140,7 @@ def test_trls_defaults_are_the_installed_trls():
     ("given", "expected"),
     [
         (AXOLOTL | {"batch_size": 6}, {"batch_size": 6}),
+        (TRL | WITH_EXPERTS, {"target_modules": ["q_proj", "mlp.experts.down_proj"]}),
         (AXOLOTL | {"lora_modules_to_save": ["lm_head", "model.norm"]}, {"modules_to_save": ["lm_head", "model.norm"]}),
         (LLAMA_FACTORY | {"additional_target": "wte, ln_f"}, {"modules_to_save": ["wte", "ln_f"]}),
         (AXOLOTL | {"ray_num_workers": 4}, {"batch_size": 32}),
@@ -217,6 +224,7 @@ def test_values_that_are_worked_out(given, expected):
         (AXOLOTL | {"val_set_size": 200, "sequence_len": "long"}, "val_set_size sequence_len"),
         (AXOLOTL | {"micro_batch_size": "inf", "special_tokens": "x"}, "micro_batch_size special_tokens"),
         (AXOLOTL | {"lora_target_linear": False, "lora_target_modules": r"layers.[\d]+"}, "lora_target_modules"),
+        (AXOLOTL | WITH_EXPERTS | {"peft_ensure_weight_tying": 1}, "lora_target_parameters peft_ensure_weight_tying"),
         (AXOLOTL | {"plugins": ["axolotl.integrations.kd.KDPlugin"]}, "plugins"),
         (AXOLOTL | {"datasets": [{"path": "a.json", "type": "chat_template", "roles_to_train": ["user"]}]}, "datasets"),
         (AXOLOTL | {"datasets": [{"path": "a.json", "type": "alpaca", "split": "train[:5%]"}]}, "datasets"),
