@@ -37,6 +37,7 @@ _ADVICE = {
     "lora_model_dir": "Write `adapter`.",
     "tokens special_tokens trainable_token_indices": "Write `new_tokens`: their embedding and head rows are trained.",
     "lora_modules_to_save additional_target": "Write `modules_to_save`.",
+    "peft_ensure_weight_tying": "Write `ensure_weight_tying`.",
     "rl loss_type pref_loss stage": "Write `objective`: sft, dpo, orpo, simpo or kto.",
     "rl_beta dpo_beta orpo_alpha kto_beta pref_beta": "Write `beta`.",
     "simpo_gamma": "Write `gamma`, with `objective: simpo`.",

@@ -123,6 +123,7 @@ class Config(BaseModel):
     use_dora: bool = False
     new_tokens: list[Text] = []
     modules_to_save: Annotated[list[Text], BeforeValidator(_listed)] = []
+    ensure_weight_tying: bool = False
     adapter: Location | None = None
 
     learning_rate: Positive = 2e-4

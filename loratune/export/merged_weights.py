@@ -178,10 +178,11 @@ class MergedWeights:
             self._least_rows = dict.fromkeys((embedding, head, head_bias), spec.vocab_size)
         self._check_fit(spec, run_dir)
 
-        # New tokens' rows are shared by tied tables. All else changes each alone, so they are no longer one tensor.
+        # Tied tables share new tokens' rows, and with `ensure_weight_tying` a copy. Any other change parts them.
         changed_tables = [name for name in self._tables if name in self._changes]
         is_tied = head in self._layout.tied_names(embedding)
-        self.unties = is_tied and any(self._changes[name].token_rows is None for name in changed_tables)
+        changes_one_alone = any(self._changes[name].token_rows is None for name in changed_tables)
+        self.unties = is_tied and changes_one_alone and not files.ties_copies(files.read_settings(str(run_dir)))
         if is_tied and embedding in self._changes and self._changes[embedding].token_rows is not None:
             self._changes.setdefault(head, self._changes[embedding])
 

@@ -12,7 +12,7 @@ from loratune.model.conversion import is_in_tower, is_router
 from loratune.model.expert_targets import ExpertTargets, key_that_freezes_experts
 from loratune.model.modules import FrozenEmbedding, FrozenLinear, LoraSettings, TokenRows
 from loratune.model.spec import ModelSpec
-from loratune.model.whole_modules import add_copy, copyable_modules
+from loratune.model.whole_modules import add_copy, copyable_modules, keep_tables_tied
 from loratune.weights.layout import Layout
 
 Adaptable = dict[str, FrozenLinear | FrozenEmbedding]
@@ -124,5 +124,7 @@ def add_adapters(model: Any, spec: ModelSpec, layout: Layout, lora: LoraSettings
     experts.add_adapters()
     if config.modules_to_save:
         _add_copies(model, config, layout, lora)
+    if config.ensure_weight_tying:
+        keep_tables_tied(model)
     if spec.new_token_ids:
         _add_token_rows(model, list(spec.new_token_ids))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from loratune.errors import InputError
 from loratune.model.modules import FrozenEmbedding, FrozenLinear, LoraSettings, TrainedCopy
 from loratune.weights.layout import Layout
 
@@ -63,3 +64,19 @@ def add_copy(model: Any, name: str, lora: LoraSettings) -> None:
         module.copy = TrainedCopy(shape, isinstance(module, FrozenLinear) and module.bias is not None)
     else:
         model.set_submodule(name, CopiedNorm(module, lora))
+
+
+def keep_tables_tied(model: Any) -> None:
+    """For `ensure_weight_tying`: where the base's embedding and head are one tensor, they share one copy."""
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    are_ours = isinstance(embedding, FrozenEmbedding) and isinstance(head, FrozenLinear)
+    if not are_ours or embedding.frozen is not head.frozen:
+        return
+    has_lora = embedding.lora_A is not None or head.lora_A is not None
+    if has_lora or head.bias is not None:
+        raise InputError(
+            "`ensure_weight_tying` is for an embedding and a head with no bias that are in `modules_to_save`, and not "
+            "in `target_modules`. Remove it to train them apart."
+        )
+    embedding.copy = head.copy = embedding.copy or head.copy

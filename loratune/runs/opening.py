@@ -16,7 +16,9 @@ from loratune.weights.source import read_json
 # Decided anew for the machine that opens the run, and by the person who opens it.
 _NOT_INHERITED = "strategy devices max_memory max_host_memory micro_batch_tokens trust_remote_code overwrite"
 # Another adapter brings its own.
-_OF_THE_ADAPTER = "lora_r lora_alpha use_rslora use_dora target_modules freeze_experts modules_to_save"
+_OF_THE_ADAPTER = (
+    "lora_r lora_alpha use_rslora use_dora target_modules freeze_experts modules_to_save ensure_weight_tying"
+)
 _OF_THE_OBJECTIVE = " ".join(["learning_rate", *ALL_OBJECTIVE_KEYS])
 _OF_THE_TOKENIZER = "new_tokens chat_template chat_template_kwargs"
 

@@ -14,14 +14,13 @@ from torch import Tensor, nn
 
 from loratune.errors import InputError
 from loratune.model.adapters import named_adapters, peft_settings
-from loratune.model.adapters.saving import saved_keys
+from loratune.model.adapters.saving import file_tensors
 from loratune.model.batch import IGNORED, Batch, pack, pad
 from loratune.model.network import Network
 from loratune.model.replay import Replay
 from loratune.model.spec import ModelSpec, Shortcuts
 from loratune.selfcheck.shrink import PLAIN_TOKENS
 from loratune.weights.checkpoint import Weights
-from loratune.weights.layout import Layout
 
 _LENGTHS = (19, 3, 37, 12)
 _SHARED_TOKENS = 5
@@ -126,14 +125,13 @@ class Comparison:
         other_logits = self._tiny_model(input_ids=other_ids, use_cache=False).logits[0, :half]
         return bool((logits - other_logits).norm() <= 1e-4 * logits.norm())
 
-    def _move_adapters(self, model: nn.Module, trained: dict[str, nn.Parameter], layout: Layout) -> None:
+    def _move_adapters(self, model: nn.Module, trained: dict[str, nn.Parameter], network: Network) -> None:
         """With B at zero, A would have no gradient. The values go in as a saved file's do, to see that they arrive."""
         from peft import set_peft_model_state_dict
 
         self._adapters = {key: own.data + torch.randn_like(own) / 32 for key, own in trained.items()}
-        keys = saved_keys(layout, trained)
         with suppress(Exception):  # which leaves them all unread
-            set_peft_model_state_dict(model, {keys[key]: value for key, value in self._adapters.items()})
+            set_peft_model_state_dict(model, file_tensors(network, self._adapters))
         self.unread_by_peft = [key for key, own in trained.items() if not torch.equal(own, self._adapters[key])]
         for key, parameter in trained.items():
             parameter.data = self._adapters[key]
@@ -146,7 +144,7 @@ class Comparison:
         model = get_peft_model(self._tiny_model, LoraConfig(**settings)).eval()
         found = {_key_in_file(name): own for name, own in model.named_parameters() if own.requires_grad}
         trained = {key: found[key] for key in named_adapters(network)}
-        self._move_adapters(model, trained, network.layout)
+        self._move_adapters(model, trained, network)
 
         total = 0.0
         for row in self._rows:

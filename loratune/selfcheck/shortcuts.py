@@ -73,7 +73,7 @@ def _tiny_settings(spec: ModelSpec) -> dict[str, Any]:
     fixed = {"lora_r": 4, "lora_alpha": 8, "lora_dropout": 0, "use_rslora": False, "quantization": "none"}
     copied = sorted({_in_any_layer(name) for name in config.modules_to_save})
     trained = {"target_modules": targets, "modules_to_save": copied, "freeze_experts": frozen}
-    return {**fixed, **trained, "use_dora": config.use_dora}
+    return {**fixed, **trained, "use_dora": config.use_dora, "ensure_weight_tying": config.ensure_weight_tying}
 
 
 def _tiny_spec(spec: ModelSpec, tiny_config: Any) -> ModelSpec:

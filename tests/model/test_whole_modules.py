@@ -1,5 +1,6 @@
 """`modules_to_save`: PEFT's gradients and PEFT's files, from training to a merge."""
 
+import copy
 import json
 import math
 import shutil
@@ -119,6 +120,24 @@ def test_a_run_starts_as_the_base_resumes_and_leaves_what_peft_and_a_merge_compu
     assert tuner.generate(chat, max_new_tokens=6) == tuner.tokenizer.decode(reply, skip_special_tokens=True).strip()
 
 
+def test_tied_tables_can_stay_one(cases, tmp_path):
+    case = cases["gemma2"]
+    tied = {"modules_to_save": ["lm_head"], "ensure_weight_tying": True}
+    adapter = reference.moved_adapter(tmp_path / "adapter", case.model, **copy.deepcopy(tied))  # PEFT edits the list
+    ours = reference.our_step(case.model, adapter, case.rows, tmp_path / "step", strategy="offload")
+    reference.assert_same_step(ours, reference.peft_step(case.model, adapter, case.rows))
+
+    for steps in (1, 2):
+        tuner = FineTuner(case.model, output_dir=tmp_path / "out", max_steps=steps, **QUICK, **tied)
+        tuner.train(case.rows)
+    assert not [note for note in tuner.plan().notes if "PEFT" in note or "self-check" in note]
+    loss = tuner.evaluate(case.rows)["eval_loss"]
+    assert reference.peft_step(case.model, str(tmp_path / "out"), case.rows)[0] == pytest.approx(loss, rel=1e-5)
+    merged = tuner.merge(tmp_path / "merged")
+    assert "lm_head.weight" not in load_file(merged / "model.safetensors")
+    assert plain_loss(merged, case.rows) == pytest.approx(loss, rel=1e-5)
+
+
 def test_an_adapter_on_a_resized_model_brings_its_tokens_and_takes_more(tmp_path):
     """The usual way with PEFT: add tokens, resize the tables, and train both whole."""
     model = reference.tiny_model(tmp_path / "model", num_hidden_layers=2, vocab_size=258, tie_word_embeddings=True)
@@ -173,6 +192,7 @@ def test_the_reference_keeps_the_modules_that_the_run_began_with(cases, tmp_path
     [
         ({"modules_to_save": ["down_proj"]}, "not the embedding, the head or a norm.*embed_tokens, input_layernorm"),
         ({"modules_to_save": "lm_head", "target_modules": "lm_head"}, "in both"),
+        ({"ensure_weight_tying": True, "target_modules": "lm_head"}, "not in `target_modules`. Remove it"),
         ({"modules_to_save": "lm_head", "new_tokens": ["<a>"]}, "tied.*both or neither"),
     ],
 )
@@ -181,7 +201,7 @@ def test_what_cannot_be_trained_whole_is_refused(cases, keys, message):
         FineTuner(cases["gemma2"].model, **keys).plan()
 
 
-def test_an_adapter_that_lacks_a_module_or_ties_two_is_refused(cases, tmp_path):
+def test_an_adapter_that_lacks_a_module_is_refused(cases, tmp_path):
     case = cases["gemma2"]
     path = shutil.copytree(case.adapter, tmp_path / "lacking") / "adapter_model.safetensors"
     save_file({key: value.clone() for key, value in load_file(path).items() if "lm_head" not in key}, path)
@@ -189,7 +209,3 @@ def test_an_adapter_that_lacks_a_module_or_ties_two_is_refused(cases, tmp_path):
         FineTuner(case.model, adapter=path.parent).plan()
     with pytest.raises(InputError, match="lacks base_model.model.lm_head.weight"):
         FineTuner.load(path.parent).merge(tmp_path / "merged")
-
-    tied = reference.moved_adapter(tmp_path / "tied", case.model, modules_to_save=[*TABLES], ensure_weight_tying=True)
-    with pytest.raises(InputError, match="ensure_weight_tying"):
-        FineTuner(case.model, adapter=tied).plan()

@@ -192,7 +192,7 @@ _RULES: dict[str, Rule] = {
     "lora_target_linear": _target_linear,
     "peft_use_dora": Becomes("use_dora"),
     "peft_use_rslora": Becomes("use_rslora"),
-    "peft_ensure_weight_tying": Refused("loratune trains tied tables apart, as PEFT does without it. Remove it."),
+    "peft_ensure_weight_tying": Becomes("ensure_weight_tying"),
     "peft peft_layer* peft_trainable_token_indices lora_*_pattern relora* jagged_*": trainer.OTHER_ADAPTER,
     "peft_init_lora_weights": Refused(trainer.OTHER_ADAPTER.reason, neutral=("true",)),
     "bnb_config_kwargs": _bitsandbytes_options,

@@ -130,10 +130,18 @@ def token_ids_of_table(settings: dict[str, Any], layout: Layout, table: str) -> 
     return []
 
 
+def ties_copies(settings: dict[str, Any]) -> bool:
+    """Whether PEFT gives a tied embedding and head one copy. It knows them by these names alone."""
+    names = {name.rpartition(".")[2] for name in settings.get("modules_to_save") or ()}
+    return bool(settings.get("ensure_weight_tying") and names & {"embed_tokens", "lm_head"})
+
+
 def copied_keys(settings: dict[str, Any], layout: Layout) -> set[str]:
     """The keys of the trained tensors that an adapter must hold for its `modules_to_save`."""
     targets = settings.get("modules_to_save") or ()
     modules = {name for target in targets for name in modules_named(target, layout.module_names, layout)}
+    if ties_copies(settings):
+        modules |= {tied.removesuffix(".weight") for name in modules for tied in layout.tied_names(f"{name}.weight")}
     keys = [Key(module, part) for module in modules for part in COPIED_PARTS]
     return {str(key) for key in keys if key.base_tensor in layout.tensors}
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from loratune.errors import InputError
 from loratune.model.adapters import files
 from loratune.model.adapters.files import Key
-from loratune.model.adapters.parameters import named_adapters
+from loratune.model.adapters.parameters import named_adapters, tied_keys
 from loratune.model.network import Network
 from loratune.weights.checkpoint import Weights
 from loratune.weights.layout import Layout
@@ -33,7 +33,8 @@ def _trained_tensors(network: Network, adapter: str, shapes_only: bool = False) 
     tensors = with_current_names(network.layout, files.read_adapter(adapter, shapes_only))
     copied = files.copied_keys(files.read_settings(adapter), network.layout)
     frozen = {key for key in tensors if Key.parse(key).base_tensor in network.layout.tensors} - copied
-    return {key: tensor for key, tensor in tensors.items() if key not in frozen}
+    unused = frozen | tied_keys(network).keys()
+    return {key: tensor for key, tensor in tensors.items() if key not in unused}
 
 
 def _stored_token_ids(network: Network, adapter: str, table: str) -> list[int]:
@@ -61,7 +62,7 @@ def _differences(network: Network, adapter: str) -> list[str]:
             differences.append(f"{key} is {tuple(tensor.shape)}, not {shape}")
     # A run may add new tokens and `modules_to_save` to an adapter that has none.
     needed = [key for key in own if Key.parse(key).part not in (files.TOKEN_ROWS, *files.COPIED_PARTS)]
-    needed += sorted(files.copied_keys(files.read_settings(adapter), network.layout))
+    needed += sorted(files.copied_keys(files.read_settings(adapter), network.layout) - tied_keys(network).keys())
     return differences + [f"it lacks {key}" for key in needed if key not in found]
 
 

@@ -45,11 +45,21 @@ def token_tables(network: Network) -> dict[str, TokenRows]:
 
 
 def trained_copies(network: Network) -> dict[str, TrainedCopy]:
-    """Those of `modules_to_save`, by their module's name."""
+    """Those of `modules_to_save`, by their module's name. A head that shares the embedding's is not listed."""
+    copies: dict[str, TrainedCopy] = {}
+    for name, module in network.model.named_modules():
+        if isinstance(module, FrozenModule | CopiedNorm) and module.copy and module.copy not in copies.values():
+            copies[name] = module.copy
+    return copies
+
+
+def tied_keys(network: Network) -> dict[str, str]:
+    """Where the head shares the embedding's copy, PEFT's file has it twice: the embedding's key, by the head's."""
+    names: dict[TrainedCopy, str] = {copy: name for name, copy in trained_copies(network).items()}
     return {
-        name: module.copy
+        str(Key(name, "weight")): str(Key(names[module.copy], "weight"))
         for name, module in network.model.named_modules()
-        if isinstance(module, FrozenModule | CopiedNorm) and module.copy is not None
+        if isinstance(module, FrozenModule) and module.copy and names[module.copy] != name
     }
 
 

@@ -22,6 +22,7 @@ from loratune.model.adapters.parameters import (
     adapted_modules,
     adapted_parameters,
     named_adapters,
+    tied_keys,
     token_tables,
     trained_copies,
 )
@@ -48,7 +49,7 @@ def _target_names(network: Network) -> list[str]:
 
 def _copied_names(network: Network) -> list[str]:
     """For `modules_to_save`, by the same rule. PEFT would look in the file for a vision tower's norm of that name."""
-    copied = trained_copies(network)
+    copied = [*trained_copies(network), *(Key.parse(key).module for key in tied_keys(network))]
     short = {_last_part(name) for name in copied}
     picked = [name for name in network.layout.module_names if _last_part(name) in short]
     return sorted(short if all(name in copied for name in picked) else copied)
@@ -90,6 +91,8 @@ def peft_settings(network: Network) -> dict[str, Any]:
         settings["lora_alpha"] = int(config.lora_alpha)
     if config.modules_to_save:
         settings["modules_to_save"] = _copied_names(network)
+    if tied_keys(network):
+        settings["ensure_weight_tying"] = True
     if token_tables(network):
         settings["trainable_token_indices"] = dict.fromkeys(token_tables(network), list(network.spec.new_token_ids))
     return settings
@@ -125,10 +128,15 @@ def saved_keys(layout: Layout, keys: Iterable[str]) -> dict[str, str]:
     return {key: _saved_key(layout, key) for key in keys}
 
 
+def file_tensors(network: Network, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """What PEFT's file holds for these values, which are keyed as `named_adapters`."""
+    keys = saved_keys(network.layout, values)
+    saved = {keys[key]: tensor.detach().cpu() for key, tensor in values.items()}
+    return saved | {head: saved[embedding].clone() for head, embedding in tied_keys(network).items()}
+
+
 def save_adapter(network: Network, folder: Path, tensors: Mapping[str, Tensor] | None = None) -> None:
     """Write PEFT's two files. `tensors` are the values to write, keyed as `named_adapters`; by default, its own."""
     (folder / CONFIG_FILE).write_text(json.dumps(peft_settings(network), indent=2) + "\n")
     values = named_adapters(network) if tensors is None else tensors
-    keys = saved_keys(network.layout, values)
-    saved = {keys[key]: tensor.detach().cpu() for key, tensor in values.items()}
-    save_file(saved, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    save_file(file_tensors(network, values), folder / WEIGHTS_FILE, metadata={"format": "pt"})

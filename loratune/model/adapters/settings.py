@@ -10,6 +10,7 @@ from loratune.errors import InputError
 from loratune.model.adapters import files
 from loratune.model.adapters.files import Key
 from loratune.system.downloads import find_file
+from loratune.system.terminal import log
 from loratune.weights.layout import unwrapped
 from loratune.weights.source import read_json
 
@@ -72,11 +73,10 @@ def _shape_settings(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
 
 def _targets(adapter: str, settings: dict[str, Any]) -> list[str]:
     keys = [Key.parse(key) for key in files.read_adapter(adapter, shapes_only=True)]
-    trains_a_table = any(key.part == files.EMBEDDING_A for key in keys) or _copied_rows(adapter, settings)
-    if settings.get("ensure_weight_tying") and trains_a_table:
+    if settings.get("ensure_weight_tying") and any(key.part == files.EMBEDDING_A for key in keys):
         raise InputError(
-            f"The adapter {adapter} ties what it trains in the embedding to the head (ensure_weight_tying), which "
-            "loratune does not do. Merge it into its base with PEFT, and name the result as `model`."
+            f"The adapter {adapter} ties the embedding's factors to the head's (ensure_weight_tying), which loratune "
+            "does not train. Merge it into its base with PEFT, and name the result as `model`."
         )
     modules = [key.module for key in keys if key.part in (files.LORA_A, files.EMBEDDING_A)]
     if not modules:
@@ -109,10 +109,17 @@ def _copies(adapter: str, settings: dict[str, Any]) -> dict[str, list[Tensor]]:
     return copies
 
 
-def _copied_rows(adapter: str, settings: dict[str, Any]) -> int:
-    """The rows of an embedding or a head that the adapter trains whole, or 0."""
-    copies = _copies(adapter, settings).values()
-    return max((len(tensor) for tensors in copies for tensor in tensors if tensor.ndim == 2), default=0)
+def _table_rows(copies: dict[str, list[Tensor]]) -> int:
+    """The rows of the embedding or the head among these, or 0."""
+    return max((len(tensor) for tensors in copies.values() for tensor in tensors if tensor.ndim == 2), default=0)
+
+
+def _tying(config: Config, settings: dict[str, Any]) -> bool:
+    """For an adapter that trains a table whole. Its two tables cannot be joined or parted."""
+    is_tied = files.ties_copies(settings)
+    if config.ensure_weight_tying and not is_tied:
+        log.warning(f"`ensure_weight_tying` has no effect: {config.adapter} does not tie its embedding and head.")
+    return is_tied
 
 
 def _added_tokens(config: Config, tokenizer_source: str | None, rows: int) -> list[str]:
@@ -179,9 +186,11 @@ def adopt_adapter_settings(config: Config, tokenizer_source: str | None = None, 
     copies = _copies(config.adapter, settings)
     if copies:
         changes["modules_to_save"] = list(dict.fromkeys([*copies, *config.modules_to_save]))
+    if _table_rows(copies):
+        changes["ensure_weight_tying"] = _tying(config, settings)
     # The adapter's own tokens come first, so that they get the ids that they had.
     own_tokens = _tokens_with_rows(config, tokenizer_source, settings)
-    own_tokens = own_tokens or _added_tokens(config, tokenizer_source, _copied_rows(config.adapter, settings))
+    own_tokens = own_tokens or _added_tokens(config, tokenizer_source, _table_rows(copies))
     new_tokens = list(dict.fromkeys([*own_tokens, *config.new_tokens]))
     if new_tokens != config.new_tokens:
         changes["new_tokens"] = new_tokens

@@ -224,7 +224,7 @@ def test_values_that_are_worked_out(given, expected):
         (AXOLOTL | {"val_set_size": 200, "sequence_len": "long"}, "val_set_size sequence_len"),
         (AXOLOTL | {"micro_batch_size": "inf", "special_tokens": "x"}, "micro_batch_size special_tokens"),
         (AXOLOTL | {"lora_target_linear": False, "lora_target_modules": r"layers.[\d]+"}, "lora_target_modules"),
-        (AXOLOTL | WITH_EXPERTS | {"peft_ensure_weight_tying": 1}, "lora_target_parameters peft_ensure_weight_tying"),
+        (AXOLOTL | WITH_EXPERTS, "lora_target_parameters"),
         (AXOLOTL | {"plugins": ["axolotl.integrations.kd.KDPlugin"]}, "plugins"),
         (AXOLOTL | {"datasets": [{"path": "a.json", "type": "chat_template", "roles_to_train": ["user"]}]}, "datasets"),
         (AXOLOTL | {"datasets": [{"path": "a.json", "type": "alpaca", "split": "train[:5%]"}]}, "datasets"),
