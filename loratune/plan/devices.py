@@ -8,12 +8,12 @@ import torch
 from loratune.config import Config
 from loratune.errors import InputError
 from loratune.kernels.support import Support, cpu_support, cuda_support
+from loratune.plan.plan import IN_LOCKSTEP
 from loratune.system.hardware import Card, Hardware, Launcher, cpu_flags
 from loratune.system.sizes import GB
 from loratune.system.speeds import NETWORK_BYTES, Speeds, cpu_speeds
 
 STRATEGIES = ("ddp", "single", "fsdp", "device_map", "offload")  # in order of preference, where times are close
-IN_LOCKSTEP = ("ddp", "fsdp")  # a process for each device
 _ONE_PROCESS = ("single", "device_map", "offload")
 
 
@@ -159,7 +159,7 @@ def _excluded(config: Config, launcher: Launcher | None, count: int, on_cpu: boo
     if launcher:
         return dict.fromkeys(_ONE_PROCESS, f"{launcher.name} started several processes")
     if count == 1:
-        return dict.fromkeys(("ddp", "fsdp", "device_map"), "it needs more than one device")
+        return dict.fromkeys((*IN_LOCKSTEP, "device_map"), "it needs more than one device")
     if on_cpu:
         return {"device_map": "with no GPU, all layers share one memory"}
     return {}

@@ -9,6 +9,7 @@ from loratune.system.sizes import format_size
 
 FORMAT = 1
 MLP_SLICE_TOKENS = 2048
+IN_LOCKSTEP = ("ddp", "fsdp")  # the strategies that have a process for each device
 
 Row = tuple[str, str]  # a label and its text
 
@@ -67,7 +68,7 @@ class Plan:
     @property
     def in_lockstep(self) -> bool:
         """Whether the placement runs in a process group."""
-        return self.strategy in ("ddp", "fsdp")
+        return self.strategy in IN_LOCKSTEP
 
     @property
     def cards_in_use(self) -> list[str]:

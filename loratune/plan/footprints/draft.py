@@ -2,8 +2,7 @@
 
 import math
 
-from loratune.plan.devices import IN_LOCKSTEP
-from loratune.plan.plan import Plan
+from loratune.plan.plan import IN_LOCKSTEP, Plan
 from loratune.plan.work import Problem, Work
 from loratune.system.sizes import GB
 
