@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 
 from loratune.config import make_config, to_yaml
 from loratune.model.adapters import WEIGHTS_FILE
@@ -22,12 +23,11 @@ from loratune.weights.shards import index_shards
 
 
 def write_run(folder: Path, model: Path, rank: int) -> None:
-    from safetensors.torch import save_file
-
     tensors = {}
     for name, stored in index_shards(sorted(model.glob("*.safetensors"))).items():
         if name.endswith("_proj.weight"):
-            prefix, (rows, columns) = f"base_model.model.{name.removesuffix('.weight')}", stored.shape
+            prefix = f"base_model.model.{name.removesuffix('.weight')}"
+            rows, columns = stored.shape
             tensors[f"{prefix}.lora_A.weight"] = 0.02 * torch.randn(rank, columns)
             tensors[f"{prefix}.lora_B.weight"] = 0.02 * torch.randn(rows, rank)
     save_file(tensors, folder / WEIGHTS_FILE)
@@ -46,7 +46,8 @@ def main() -> None:
         write_run(run, arguments.model, arguments.rank)
         start = time.perf_counter()
         subprocess.run([sys.executable, "-m", "loratune", "merge", run, run / "merged"], check=True)
-        seconds, size = time.perf_counter() - start, sum(path.stat().st_size for path in (run / "merged").iterdir())
+        seconds = time.perf_counter() - start
+        size = sum(path.stat().st_size for path in (run / "merged").iterdir())
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
     print(f"Wrote {format_size(size)} in {seconds:.0f} s. Peak resident memory: {format_size(peak)}.")
 

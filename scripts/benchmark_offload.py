@@ -17,7 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-import torch
+from random_model import random_rows
 from safetensors import safe_open
 
 from loratune import FineTuner
@@ -28,11 +28,6 @@ from loratune.system.sizes import GB, parse_size
 from loratune.train.preparation import Preparation
 
 STEPS = 5  # of each side of `streaming`
-
-
-def random_rows(count: int, length: int) -> list[dict]:
-    ids = torch.randint(3, 32000, (count, length), generator=torch.Generator().manual_seed(0))
-    return [{"input_ids": row} for row in ids.tolist()]
 
 
 def fits(arguments: argparse.Namespace, scratch: str, rows: list[dict], steps: int, **keys) -> dict:
@@ -76,9 +71,14 @@ def gradients(arguments: argparse.Namespace, scratch: str) -> dict:
         tuner = FineTuner(arguments.model, strategy=strategy, output_dir=f"{scratch}/{strategy}", **keys)
         tuner.train(random_rows(4, 8))
         states.append(safe_open(f"{scratch}/{strategy}/checkpoints/step-2/optimizer.safetensors", "pt"))
-    names = states[0].keys()
-    pairs = [[state.get_tensor(name) for state in states] for name in names if name.endswith("/exp_avg")]
-    return {"gradients": len(pairs), "worst_relative_error": max(float((a - b).norm() / a.norm()) for a, b in pairs)}
+
+    single, offload = states
+    errors = []
+    for name in single.keys():  # noqa: SIM118  (it is no mapping)
+        if name.endswith("/exp_avg"):  # Adam's running mean of the gradients
+            expected = single.get_tensor(name)
+            errors.append(float((offload.get_tensor(name) - expected).norm() / expected.norm()))
+    return {"gradients": len(errors), "worst_relative_error": max(errors)}
 
 
 def evict(folder: str) -> None:

@@ -9,8 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
-from random_model import llama_config, write_model
+from random_model import llama_config, random_rows, write_model
 
 from loratune import FineTuner
 from loratune.config import parse_overrides
@@ -32,7 +31,7 @@ def measured(folder: Path, model: str, size: str, *settings: str) -> None:
     count, length = map(int, size.split("x"))
     if model == "7b-width":
         model = str(write_model(folder / "model", llama_config("7b", layers=2)))
-    rows = [{"input_ids": ids} for ids in torch.randint(100, 30000, (count, length)).tolist()]
+    rows = random_rows(count, length)
     keys = parse_overrides(settings)
     tuner = FineTuner(model, dataset=rows, batch_size=count, max_steps=4, output_dir=folder / "out", **keys)
     plan = tuner.plan()

@@ -13,39 +13,26 @@ import os
 import tempfile
 import time
 from bisect import bisect_left
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from unittest import mock
 
 import torch
 import yaml
-from random_model import SHAPES, llama_config
+from check_plan_memory import Measured, reading_no_weights
+from random_model import SHAPES, llama_config, random_rows
 from standin import counts, hollow_checkpoint
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from loratune import FineTuner, InputError
-from loratune.placement.offload.cache import LayerCache
 from loratune.system import hardware
 from loratune.system.sizes import GB
-from loratune.weights.checkpoint import Weights
 
 LENGTHS = range(4096, 2**20 + 1, 4096)  # among which the longest is sought
 
 
-class Counted(BaseException):
-    """Ends the run. It is no Exception, so that the run does not try to save adapters that have no values."""
-
-
 def gib(size: int) -> float:
     return round(size / GB, 2)
-
-
-def unread_block(weights, block, raw=None, device=None) -> torch.Tensor:
-    return torch.empty(block.nbytes, dtype=torch.uint8) if raw is None else raw
-
-
-def full_rows(count: int, length: int) -> list[dict]:
-    return [{"input_ids": ids} for ids in torch.randint(100, 30000, (count, length)).tolist()]
 
 
 def write_tokenizer(folder: str) -> None:
@@ -72,13 +59,9 @@ def two_steps(tuner: FineTuner, rows: list[dict]) -> dict:
     def step_ended(_: dict) -> None:
         moved.append(counts.uploaded + counts.downloaded)
         if len(moved) == 2:  # the first with the optimizer's state
-            raise Counted
+            raise Measured
 
-    with ExitStack() as patches, suppress(Counted):
-        patches.enter_context(mock.patch.object(Weights, "read_block", unread_block))
-        patches.enter_context(mock.patch.object(LayerCache, "missing_bytes", return_value=0))
-        patches.enter_context(mock.patch.object(LayerCache, "prepare"))
-        patches.enter_context(mock.patch.object(LayerCache, "read", lambda cache, block, raw: raw))
+    with reading_no_weights(), suppress(Measured):
         tuner.train(rows, on_step=step_ended)
 
     cards = range(torch.cuda.device_count())
@@ -119,7 +102,7 @@ def check(folder: str, options: argparse.Namespace) -> dict:
         "planned_gib": gib(plan.device_bytes),
         "planned_pinned_gib": gib(plan.pinned_bytes),
     }
-    rows = full_rows(options.rows, length)
+    rows = random_rows(options.rows, length)
     if options.keys.get("objective") == "dpo":
         write_tokenizer(folder)
         rows = full_pairs(options.rows, length)

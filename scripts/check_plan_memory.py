@@ -63,7 +63,7 @@ def reading_no_weights() -> Iterator[None]:
     with (
         mock.patch.object(Weights, "read_block", read_block),
         mock.patch.object(LayerCache, "prepare"),
-        mock.patch.object(LayerCache, "read"),
+        mock.patch.object(LayerCache, "read", lambda cache, block, raw: raw),
         mock.patch.object(LayerCache, "missing_bytes", return_value=0),
         mock.patch.object(torch, "zeros", untouched_if_bytes),
     ):
@@ -98,8 +98,7 @@ def report(name: str, plan, peak: int) -> None:
 
 
 def measure(name: str) -> None:
-    import torch
-    from random_model import llama_config
+    from random_model import llama_config, random_rows
     from standin import hollow_checkpoint
 
     from loratune import FineTuner, launch
@@ -120,9 +119,7 @@ def measure(name: str) -> None:
         keys = {"model": model, "output_dir": f"{folder}/out", "max_steps": 1000, "eval_fraction": 0, **case.keys}
         path = ROOT / "configs" / f"{case.config}.yaml"
         config = FineTuner.from_yaml(path, eval_steps=None, **keys).config
-        rows = [
-            {"input_ids": ids} for ids in torch.randint(100, 30000, (config.batch_size, config.max_length)).tolist()
-        ]
+        rows = random_rows(config.batch_size, config.max_length)
         tuner = FineTuner.from_yaml(path, dataset=rows, eval_steps=None, **keys)
         plan = tuner.plan()  # its self-check needs a tiny model's real weights, and is remembered
         with reading_no_weights(), suppress(Measured):

@@ -38,6 +38,12 @@ def llama_config(shape: str, layers: int | None = None, positions: int = 4096) -
     )
 
 
+def random_rows(count: int, length: int) -> list[dict]:
+    """Rows of token ids that every shape's vocabulary has."""
+    ids = torch.randint(100, 30000, (count, length), generator=torch.Generator().manual_seed(0))
+    return [{"input_ids": row} for row in ids.tolist()]
+
+
 class Entry(NamedTuple):
     """One tensor of the checkpoint."""
 
