@@ -129,7 +129,8 @@ class FineTuner:
     ) -> Any:
         """The reply to a string or a chat, or a list of replies to a list of either.
 
-        Options: max_new_tokens, temperature (0 is greedy), top_p, top_k, repetition_penalty, seed.
+        Options: max_new_tokens, temperature (0 is greedy), top_p, top_k, repetition_penalty, seed, stop and n.
+        A reply ends before the first of the `stop` strings. With `n`, each prompt gets a list of that many replies.
         `on_text` gets a single reply piece by piece. `tools` are JSON schemas or Python functions.
         """
         sampling = Sampling.of(options)

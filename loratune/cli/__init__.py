@@ -137,6 +137,9 @@ def generate(
     top_k: int = 0,
     repetition_penalty: float = 1.0,
     seed: int | None = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End a reply before this text. It can be repeated.")] = None,
+    n: Annotated[int | None, typer.Option("--n", "-n", min=1, help="How many replies to sample.")] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Reply with the tuned model."""
     options: dict[str, Any] = {
@@ -146,17 +149,21 @@ def generate(
         "top_k": top_k,
         "repetition_penalty": repetition_penalty,
         "seed": seed,
+        "stop": stop,
     }
     if prompt and _is_override(prompt):
         overrides = [prompt, *(overrides or ())]
         prompt = None
+    if prompt is None and (as_json or (n or 1) > 1):
+        raise InputError("A chat shows one reply at a time, as text. Give a PROMPT, or leave out --n and --json.")
     tuner = _opened(run_dir, overrides)
     if prompt is None:
         from loratune.cli.chat import chat
 
         chat(tuner, tuner.continues_text, **options)
-    else:
-        print(printable(tuner.generate(prompt, **options)))
+        return
+    replies = tuner.generate(prompt, n=n or 1, **options)
+    print(json.dumps(replies) if as_json else printable("\n---\n".join(replies)))
 
 
 @app.command()

@@ -1,15 +1,30 @@
-"""How the next token is picked."""
+"""The options of `generate`."""
 
 import hashlib
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from numbers import Integral
 from typing import Any
 
 import torch
 
 from loratune.errors import InputError
+from loratune.system.terminal import log
 
 _unseeded_calls = itertools.count()
+
+
+def _hashed(*numbers: int | None) -> int:
+    digest = hashlib.sha256(" ".join(map(str, numbers)).encode()).digest()
+    return int.from_bytes(digest[:7])
+
+
+def _stop_strings(given: object) -> tuple[str, ...]:
+    strings = [] if given is None else [given] if isinstance(given, str) else given
+    if not isinstance(strings, Sequence) or not all(isinstance(each, str) and each for each in strings):
+        raise InputError(f"`stop` is {given!r:.80}. Pass a string or a list of strings, none of them empty.")
+    return tuple(strings)
 
 
 @dataclass(frozen=True)
@@ -20,12 +35,17 @@ class Sampling:
     top_k: int = 0
     repetition_penalty: float = 1.0
     seed: int | None = None
+    stop: Sequence[str] = ()  # a reply ends before the first of these
+    n: int | None = None  # replies to each prompt. With None, one that is not put in a list
 
     def __post_init__(self) -> None:
         if min(self.max_new_tokens, self.repetition_penalty) <= 0 or min(self.temperature, self.top_k) < 0:
             raise InputError("max_new_tokens and repetition_penalty must be above 0; temperature and top_k at least 0.")
         if not 0 < self.top_p <= 1:
             raise InputError("top_p must be above 0 and at most 1.")
+        for name, value in (("max_new_tokens", self.max_new_tokens), ("n", 1 if self.n is None else self.n)):
+            if not isinstance(value, Integral) or value < 1:
+                raise InputError(f"{name} is {value!r:.80}. It must be a whole number, and at least 1.")
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Sampling":
@@ -34,18 +54,18 @@ class Sampling:
         unknown = set(options) - set(known)
         if unknown:
             raise InputError(f"generate has no option {min(unknown)}. It has {', '.join(known)}.")
-        return cls(**options)
+        sampling = cls(**options | {"stop": _stop_strings(options.get("stop"))})
+        if (sampling.n or 1) > 1 and not sampling.temperature:
+            log.warning(f"At temperature 0 a prompt's {sampling.n} replies are all the same. Set a temperature.")
+        return sampling
 
     def seeded(self) -> "Sampling":
         """With no seed, each call gets a new one. They follow from torch's seed, and leave its random state alone."""
         if self.seed is not None:
             return self
-        digest = hashlib.sha256(f"{torch.initial_seed()} {next(_unseeded_calls)}".encode()).digest()
-        return replace(self, seed=int.from_bytes(digest[:7]))
+        return replace(self, seed=_hashed(torch.initial_seed(), next(_unseeded_calls)))
 
-    def options(self) -> dict[str, float]:
-        """As transformers' generate takes them."""
-        options: dict[str, float] = {"do_sample": self.temperature > 0, "repetition_penalty": self.repetition_penalty}
-        if self.temperature:
-            options |= {"temperature": self.temperature, "top_p": self.top_p, "top_k": self.top_k}
-        return options
+    def seeds(self, prompts: int) -> list[list[int]]:
+        """For each prompt, a seed for each of its replies. More prompts or replies leave the earlier ones alone."""
+        seed = self.seeded().seed
+        return [[_hashed(seed, prompt, reply) for reply in range(self.n or 1)] for prompt in range(prompts)]

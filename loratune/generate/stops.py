@@ -40,3 +40,11 @@ class Stops:
         longest = max(len(string.encode()) for string in self.strings)
         tail = self.tokenizer.decode(ids[-longest - 1 :])
         return any(string in tail for string in self.strings)
+
+    def before_a_possible_stop(self, text: str) -> str:
+        """The text, less an end of it that may turn out to begin a stop string."""
+        longest = max(map(len, self.strings), default=0)
+        for start in range(max(0, len(text) - longest), len(text)):
+            if any(string.startswith(text[start:]) for string in self.strings):
+                return text[:start]
+        return text

@@ -124,10 +124,12 @@ def continues_text(weights: Ready) -> bool:
     return weights.run is not None and weights.run.record.trained_on_plain_text
 
 
-def replies(weights: Ready, prompts: Prompts, sampling: Sampling, on_text: OnText | None) -> list[str]:
-    """A reply to each prompt."""
+def replies(weights: Ready, prompts: Prompts, sampling: Sampling, on_text: OnText | None) -> list[Any]:
+    """For each prompt a reply, or with `n` a list of them."""
     if on_text and not prompts.is_single:
         raise InputError("`on_text` streams one reply. Pass one prompt, or leave it out.")
+    if on_text and (sampling.n or 1) > 1:
+        raise InputError("`on_text` streams one reply. Leave out `n`, or `on_text`.")
     tokenizer = _tokenizer(weights)
     task = partial(
         reply,
@@ -143,7 +145,9 @@ def replies(weights: Ready, prompts: Prompts, sampling: Sampling, on_text: OnTex
     texts = [each.text for each in weights.generate(task)]
     if on_text and not weights.can_stream:
         on_text(texts[0])
-    return texts
+    if sampling.n is None:
+        return texts
+    return [texts[start : start + sampling.n] for start in range(0, len(texts), sampling.n)]
 
 
 def merge_into(weights: Ready, out_dir: Path) -> Path:

@@ -15,6 +15,7 @@ from loratune.kernels.gate import ACTIVATIONS, gate_reference
 from loratune.kernels.norm import rms_norm, rms_norm_reference
 from loratune.kernels.rope import rope, rope_reference
 from loratune.model.batch import Batch, running_batch
+from loratune.model.decoding.cache import running_cache
 from loratune.model.modules import FrozenLinear, project_together
 from loratune.model.pieces.piece import Piece, in_piece, running_piece, windows
 from loratune.model.recompute import recomputed
@@ -197,8 +198,8 @@ def _forward_with_fused_rope(kind: Any) -> Callable[..., Any] | None:
 
 
 def _attend(module: nn.Module, fused: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    # The copy lacks forward's decorators, which generation may need.
-    return (fused if running_batch() else type(module).forward)(module, *args, **kwargs)
+    # The copy lacks forward's decorators, which transformers' `generate` may need.
+    return (fused if running_batch() or running_cache() else type(module).forward)(module, *args, **kwargs)
 
 
 def _fuse_attention(module: nn.Module, projections: list[FrozenLinear]) -> None:

@@ -2,8 +2,10 @@
 
 Such a mixer runs its own forward on groups of sequences of about one length, padded on the right. Its projections in
 and out still run once, on the packed rows. The self-check tries this on each architecture, as a part of packing.
+In generation a mixer keeps its state in transformers' cache: it sees each prompt alone, and then a token of every row.
 """
 
+import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,12 +17,17 @@ from torch import Tensor, nn
 
 from loratune.data.steps import padded_groups
 from loratune.model.batch import Batch, running_batch
+from loratune.model.decoding.cache import Cache, running_cache
 from loratune.model.modules import FrozenLinear
 from loratune.model.pieces.piece import running_piece
 from loratune.model.recompute import LayerCall, hidden_of
 from loratune.system.pinning import to_device
 
 _OUTPUT_PROJECTIONS = ("out_proj", "o_proj")
+_CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
+
+Division = Callable[[Batch], Iterable[list[int]]]  # of its sequences into groups, each with its longest first
+Result = Tensor | tuple[Any, ...]  # a mixer's output, alone or first
 
 
 class Grouping(NamedTuple):
@@ -30,11 +37,19 @@ class Grouping(NamedTuple):
     places: Tensor  # [rows]: for each row, its place in the groups laid end to end
 
 
-def _make_grouping(batch: Batch, device: torch.device) -> Grouping:
-    rows_of_each = batch.rows_of_sequences()
+def _of_about_one_length(batch: Batch) -> Iterable[list[int]]:
     unlimited = len(batch.lengths) * max(batch.lengths)
+    return padded_groups(range(len(batch.lengths)), batch.lengths, unlimited)
+
+
+def _each_alone(batch: Batch) -> Iterable[list[int]]:
+    return ([index] for index in range(len(batch.lengths)))
+
+
+def _make_grouping(batch: Batch, device: torch.device, divide: Division) -> Grouping:
+    rows_of_each = batch.rows_of_sequences()
     groups = []
-    for members in padded_groups(range(len(batch.lengths)), batch.lengths, unlimited):
+    for members in divide(batch):
         longest = batch.lengths[members[0]]
         # As in a padded batch, a sequence is padded with its own start.
         groups.append(np.stack([np.resize(rows_of_each[index], longest) for index in members]))
@@ -45,16 +60,24 @@ def _make_grouping(batch: Batch, device: torch.device) -> Grouping:
     return Grouping(on_device, to_device(torch.from_numpy(places), device))
 
 
-def _grouping(batch: Batch, device: torch.device) -> Grouping:
+def _grouping(batch: Batch, device: torch.device, divide: Division) -> Grouping:
     """Made once for all the layers on a device."""
     if device not in batch.groupings:
-        batch.groupings[device] = _make_grouping(batch, device)
+        batch.groupings[device] = _make_grouping(batch, device, divide)
     return Grouping(*batch.groupings[device])
 
 
 def _gathered(packed: Tensor, group: Tensor) -> Tensor:
     """From [1, rows, width] to [sequences, longest, width]."""
     return packed.index_select(1, group.flatten()).view(*group.shape, -1)
+
+
+def _output(result: Result) -> Tensor:
+    return result if isinstance(result, Tensor) else result[0]
+
+
+def _in_place_of(result: Result, output: Tensor) -> Result:
+    return output if isinstance(result, Tensor) else (output, *[None] * (len(result) - 1))
 
 
 @dataclass
@@ -74,6 +97,7 @@ class Mixer:
     def __init__(self, module: nn.Module) -> None:
         self._forward = module.forward
         self._visit: _Visit | None = None
+        self._arguments = list(inspect.signature(module.forward).parameters)
         module.forward = self
         for name, child in module.named_children():
             if isinstance(child, FrozenLinear):
@@ -94,30 +118,55 @@ class Mixer:
         self._visit.postponed = projection
         return x
 
-    def _apart(self, call: LayerCall, packed: Tensor, grouping: Grouping) -> Tensor | tuple[Tensor | None, ...]:
+    def _apart(self, calls: list[LayerCall], packed: Tensor, grouping: Grouping) -> Result:
+        """`calls` has one for each group."""
         visit = self._visit = _Visit(packed, grouping.groups[0])
         outputs = []
-        for group in grouping.groups:
+        for call, group in zip(calls, grouping.groups, strict=True):
             visit.group = group
             visit.group_input = _gathered(packed, group)
             result = call.forward(visit.group_input, *call.args, **call.kwargs)
-            own = result if isinstance(result, Tensor) else result[0]
-            outputs.append(own.flatten(0, 1))
+            outputs.append(_output(result).flatten(0, 1))
 
         output = torch.cat(outputs).index_select(0, grouping.places)[None]  # [1, rows, width]
         if visit.postponed:
             output = visit.postponed(output)
-        return output if isinstance(result, Tensor) else (output, *[None] * (len(result) - 1))
+        return _in_place_of(result, output)
+
+    def _keeping_state(self, call: LayerCall, states: object) -> LayerCall:
+        """The same call, with one of transformers' caches."""
+        name = next(name for name in self._arguments if name in _CACHE_ARGUMENTS)
+        by_name = dict(zip(self._arguments[1:], call.args, strict=False)) | call.kwargs
+        return LayerCall(call.forward, (), by_name | {name: states})
+
+    def _read_prompts(self, call: LayerCall, packed: Tensor, batch: Batch, cache: Cache) -> Result:
+        prompts = range(cache.first_prompt(batch), cache.first_prompt(batch) + len(batch.lengths))
+        calls = [self._keeping_state(call, cache.mixer_states.of_prompt(prompt)) for prompt in prompts]
+        return self._apart(calls, packed, _grouping(batch, packed.device, _each_alone))
+
+    def _decode(self, call: LayerCall, packed: Tensor, cache: Cache) -> Result:
+        """`packed` is [1, rows, width], with a token of each row."""
+        call = self._keeping_state(call, cache.mixer_states.of_rows(cache.rows))
+        result = call.forward(packed.transpose(0, 1), **call.kwargs)
+        return _in_place_of(result, _output(result).transpose(0, 1))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if running_piece():
             raise NotImplementedError("a convolution or a recurrence needs whole sequences")
         batch = running_batch()
-        if batch is None or len(batch.lengths) == 1:
+        cache = running_cache()
+        if cache is None and (batch is None or len(batch.lengths) == 1):
             return self._forward(*args, **kwargs)
         packed = hidden_of(args, kwargs)
+        call = LayerCall.of(self._forward, args, kwargs)
+        if batch is None:
+            assert cache is not None
+            return self._decode(call, packed, cache)
         try:
-            return self._apart(LayerCall.of(self._forward, args, kwargs), packed, _grouping(batch, packed.device))
+            if cache:
+                return self._read_prompts(call, packed, batch, cache)
+            grouping = _grouping(batch, packed.device, _of_about_one_length)
+            return self._apart([call] * len(grouping.groups), packed, grouping)
         finally:
             self._visit = None
 

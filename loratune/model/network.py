@@ -202,6 +202,11 @@ class Network(nn.Module):
             return torch.cat([recomputed(chunk, *piece) for piece in pieces])
 
     @torch.no_grad()
+    def decode(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """The logits after one new token in each row of the running cache: from [rows] to [rows, vocabulary]."""
+        return self.model(input_ids=tokens[None], position_ids=positions[None], use_cache=False).logits[0]
+
+    @torch.no_grad()
     def generate(self, **options: Any) -> Tensor:
         """transformers' generate, on the model's own attention and KV cache."""
         training_attention = attention_implementation(self.model.config)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from loratune.kernels.attention import Attention, Queries, packed_attention
 from loratune.model.batch import Batch, running_batch
+from loratune.model.decoding.cache import running_cache
 from loratune.model.pieces.piece import running_piece
 from loratune.model.recompute import around_attention
 
@@ -47,13 +48,20 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     batch = running_batch()
-    if batch is None or attention_mask is not None or options.get("position_bias") is not None:
+    cache = running_cache()
+    if attention_mask is not None or options.get("position_bias") is not None:
         raise NotImplementedError("packed attention takes no mask or bias")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     kind = Attention(scale, sliding_window, softcap, s_aux)
     # From [1, heads, rows, width] to [rows, heads, width].
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
 
+    if batch is None:
+        if cache is None:
+            raise NotImplementedError("packed attention needs a running batch or cache")
+        return cache.attend(module, q, k, v, kind)[None], None
+    if cache:
+        cache.add_prompts(module, k, v, batch, kind)
     piece = running_piece()
     out = piece.attend(q, k, v, kind) if piece else attend_in_batch(q, k, v, batch, kind)
     return out[None], None

@@ -31,6 +31,7 @@ class Shortcuts:
     recompute: bool = True
     pieces: bool = True  # it needs packing too
     replay: bool = True
+    decoding: bool = True  # on our own cache. It needs packing too
     layer_tuple: int = 0  # the length of the tuple that a layer returns, or 0 for a bare tensor
 
     @property

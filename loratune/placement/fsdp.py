@@ -58,6 +58,7 @@ class FSDP(Placement):
             shard(layer, reshard=True)
             layer.register_forward_pre_hook(partial(_bind, block, layer, "frozen_bytes"))
         shard(model, reshard=False)
+        register_fsdp_forward_method(model, "decode")
         register_fsdp_forward_method(model, "generate")
         self._model = model
         self._gradients = torch.empty(0)

@@ -71,6 +71,11 @@ class Plan:
         return self.strategy in IN_LOCKSTEP
 
     @property
+    def shards_weights(self) -> bool:
+        """Whether no rank can run the model without the others."""
+        return self.strategy == "fsdp"
+
+    @property
     def cards_in_use(self) -> list[str]:
         """This node's. There are none on a CPU."""
         names = self.device_map.values() if self.device_map else self.devices

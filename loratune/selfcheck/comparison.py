@@ -19,6 +19,7 @@ from loratune.model.batch import IGNORED, Batch, pack, pad
 from loratune.model.network import Network
 from loratune.model.replay import Replay
 from loratune.model.spec import ModelSpec, Shortcuts
+from loratune.selfcheck.decoding import decoding_distance
 from loratune.selfcheck.shrink import PLAIN_TOKENS
 from loratune.weights.checkpoint import Weights
 
@@ -112,6 +113,7 @@ class Comparison:
         self._path = folder / "model.safetensors"
         save_file({name: tensor.contiguous().clone() for name, tensor in tiny_model.state_dict().items()}, self._path)
         self._adapters: dict[str, Tensor] = {}
+        self._plain_logits: list[Tensor] = []  # for each row, [its tokens but the last, vocabulary]
         self.layer_tuple = 0
         self.unread_by_peft: list[str] = []  # PEFT renames keys as it loads, for some models wrongly
 
@@ -149,6 +151,7 @@ class Comparison:
         total = 0.0
         for row in self._rows:
             logits = model(input_ids=torch.from_numpy(row.input_ids)[None], use_cache=False).logits[0, :-1]
+            self._plain_logits.append(logits.detach())
             loss = nn.functional.cross_entropy(logits.float(), torch.from_numpy(row.labels[1:]), reduction="sum")
             if loss.requires_grad:
                 loss.backward()
@@ -168,16 +171,24 @@ class Comparison:
         self.layer_tuple = len(result) if isinstance(result, tuple | list) else 0
         return result
 
-    def ours(self, shortcuts: Shortcuts) -> Outcome:
-        """Our network's result with these shortcuts, on the same rows and adapters."""
+    def _network(self, shortcuts: Shortcuts) -> Network:
         network = Network(replace(self._spec, shortcuts=shortcuts))
         weights = Weights([self._path], network.layout, renamed=False)
         for block in (*network.outer_blocks, *network.layer_blocks):
             weights.load_small(block, _CPU)
             block.bind(weights.read_block(block))
-        trained = named_adapters(network)
-        for key, parameter in trained.items():
+        for key, parameter in named_adapters(network).items():
             parameter.data.copy_(self._adapters[key])
+        return network
+
+    def decoding_distance(self, shortcuts: Shortcuts) -> float:
+        """How far our decoder's logits are from PEFT's."""
+        return decoding_distance(self._network(shortcuts), [row.input_ids for row in self._rows], self._plain_logits)
+
+    def ours(self, shortcuts: Shortcuts) -> Outcome:
+        """Our network's result with these shortcuts, on the same rows and adapters."""
+        network = self._network(shortcuts)
+        trained = named_adapters(network)
         groups = [[row] for row in self._rows] if shortcuts.one_at_a_time else [self._rows[:2], self._rows[2:]]
         make_batch = pad if shortcuts.pads else partial(pack, share_prefix=shortcuts.shared_prefix)
         batches = [make_batch(group) for group in groups]

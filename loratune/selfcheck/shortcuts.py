@@ -41,11 +41,12 @@ _OFF = {  # in the order of trial
     "recompute": "Recomputing is off, so every layer keeps its activations",
     "pieces": "Layers in pieces are off, so a long row takes more memory",
     "replay": "Layer replay is off, so offload and device_map run a micro-batch at a time",
+    "decoding": "Batched decoding is off, so replies come from transformers' generate, a prompt at a time",
 }
 _NONE = Shortcuts(**dict.fromkeys(_OFF, False))
 
 
-def _rope_threshold(text_config: Any) -> int | None:
+def rope_threshold(text_config: Any) -> int | None:
     """The length past which RoPE's frequencies depend on the longest example that is running."""
     rope = getattr(text_config, "rope_parameters", None) or getattr(text_config, "rope_scaling", None) or {}
     by_layer_type = [each for each in rope.values() if isinstance(each, dict)]
@@ -90,11 +91,21 @@ def _fault(comparison: Comparison, shortcuts: Shortcuts, expected: Outcome) -> s
     return None if distance <= TOLERANCE else f"moves the loss or a gradient by {distance:.1%}"
 
 
+def _decoding_fault(comparison: Comparison, shortcuts: Shortcuts) -> str | None:
+    if not shortcuts.packing:  # then it is not used
+        return None
+    try:
+        distance = comparison.decoding_distance(shortcuts)
+    except Exception as error:
+        return f"fails ({brief(error)})"
+    return None if distance <= TOLERANCE else f"moves a token's logits by {distance:.1%}"
+
+
 def _prepare(spec: ModelSpec, folder: Path) -> tuple[Comparison, Outcome]:
     try:
         tiny_config, tiny_model = build_tiny_model(spec.model_config, spec.remote_code, DTYPES[spec.storage_dtype])
         tiny = _tiny_spec(spec, tiny_config)
-        longest = min(tiny.max_length, _rope_threshold(tiny.text_config) or tiny.max_length)
+        longest = min(tiny.max_length, rope_threshold(tiny.text_config) or tiny.max_length)
         comparison = Comparison(tiny, tiny_model, longest, folder)
         if not comparison.is_causal():
             raise InputError(
@@ -110,7 +121,7 @@ def _prepare(spec: ModelSpec, folder: Path) -> tuple[Comparison, Outcome]:
 
 def _first_exact(spec: ModelSpec, comparison: Comparison, expected: Outcome) -> Shortcuts:
     """Where the trials start. Most architectures take every shortcut, which one run shows."""
-    all_but_replay = Shortcuts(replay=False)  # replay must first know what a layer returns
+    all_but_replay = Shortcuts(replay=False, decoding=False)  # replay must first know what a layer returns
     if not _fault(comparison, all_but_replay, expected):
         return all_but_replay
     fault = _fault(comparison, _NONE, expected)
@@ -130,7 +141,7 @@ def _examine(spec: ModelSpec, folder: Path) -> Verdict:
     notes = []
     for shortcut in untried:
         trial = replace(shortcuts, **{shortcut: True})
-        fault = _fault(comparison, trial, expected)
+        fault = _decoding_fault(comparison, trial) if shortcut == "decoding" else _fault(comparison, trial, expected)
         if fault:
             notes.append(f"{_OFF[shortcut]}: on a tiny copy of this architecture it {fault}.")
         else:
@@ -194,7 +205,7 @@ def check_architecture(spec: ModelSpec) -> Verdict:
         shortcuts, notes = _cached_verdict(spec)
     except NoTinyModel as error:  # not cached, since the cause may pass
         return _without_tiny_model(spec, error)
-    threshold = _rope_threshold(spec.text_config)
+    threshold = rope_threshold(spec.text_config)
     if not shortcuts.one_at_a_time and threshold and spec.max_length > threshold:
         cause = f"past {threshold} tokens this model's RoPE depends on the longest example that is running"
         lost = [name for name in ("packing", "padding") if getattr(shortcuts, name)]

@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from loratune.kernels.matrices.matrix import Matrix, Parts
+from loratune.kernels.matrices.matrix import LowRank, Matrix, Parts
 
 BLOCK = 64
+_FEW_ROWS = 128  # up to here, bitsandbytes' product on packed weights beats unpacking them on most cards
 
 
 def bitsandbytes_ops() -> Any:
@@ -47,6 +48,17 @@ class NF4Matrix(Matrix):
         absmax = self.absmax[first : first + blocks]
         values = bitsandbytes_ops().dequantize_4bit(packed, absmax, BLOCK, self.code, (blocks, BLOCK), dtype)
         return values.view(-1)[within : within + count].view(stop - start, self.columns)
+
+    def product(self, x: Tensor, bias: Tensor | None, low_rank: LowRank | None) -> Tensor:
+        if not x.is_cuda or len(x) > _FEW_ROWS or not len(x) or self.columns % BLOCK:
+            return super().product(x, bias, low_rank)
+        blocks_in_a_row = self.columns // BLOCK
+        own = slice(self.first_row * blocks_in_a_row, (self.first_row + self.rows) * blocks_in_a_row)
+        packed = self.packed[own].view(-1, 1)
+        out = bitsandbytes_ops().gemm_4bit(x, packed, (self.rows, self.columns), self.absmax[own], BLOCK, self.code)
+        if low_rank:
+            out.addmm_(*low_rank)
+        return out if bias is None else out.add_(bias)
 
     def slice(self, start: int, stop: int) -> Matrix:
         return replace(self, rows=stop - start, first_row=self.first_row + start)
