@@ -23,6 +23,10 @@ class OutOfMemory(RunError):
         self.leaner_plan = leaner_plan
 
 
+class ScoringError(RunError):
+    """A function of `rewards` or `metrics` raised, or returned what is no score."""
+
+
 class EndTraining(Exception):
     """Raise it in `on_step` to make that step the run's last. It is no error: `train` returns a finished run."""
 

@@ -10,7 +10,7 @@ from loratune.config import Config, make_config, read_yaml
 from loratune.generate.prompts import Prompt, Prompts
 from loratune.generate.replies import OnText
 from loratune.generate.sampling import Sampling
-from loratune.launch import using
+from loratune.launch import evaluating, using
 from loratune.launch.current import Current, Stored
 from loratune.launch.this_process import own_hardware
 from loratune.launch.training import OnStep, Training
@@ -112,11 +112,12 @@ class FineTuner:
     ) -> dict[str, float]:
         """eval_loss and perplexity; with `generate` exact_match; with `compare` the base model's too, as base_*.
 
-        `max_new_tokens` limits a reply: by default 256, or twice the longest reply in the data if that is more.
+        With `rewards` it gives the mean reward of sampled replies, and with `metrics` their means on greedy replies.
+        `max_new_tokens` limits a reply: by default the config's, else 256 or twice the longest reply in the data.
         """
         weights = self._current.ready()
-        examples = using.evaluation_set(weights, dataset, self._limit_on_new_data, self._run)
-        return using.evaluate(weights, examples, generate, compare, max_new_tokens)
+        examples = evaluating.evaluation_set(weights, dataset, self._limit_on_new_data, self._run)
+        return evaluating.evaluate(weights, examples, generate, compare, max_new_tokens)
 
     def generate(
         self,

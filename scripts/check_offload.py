@@ -2,9 +2,9 @@
 
     tests/standin/run --sizes 1xRTX4090 python scripts/check_offload.py 8b nf4 1x100000 [key=value ...]
 
-It takes two steps on full rows, or with `objective=dpo` on pairs, and reports the second. With `longest` for the
-length, as in `1xlongest`, it first finds the longest row whose plan needs no disk. Nothing is computed and no weight
-is read: counts, never times.
+It takes two steps on full rows, and reports the second. With `objective=dpo` they are pairs, and with `objective=grpo`
+prompts, whose replies all reach `max_new_tokens`. With `longest` for the length, as in `1xlongest`, it first finds the
+longest row whose plan needs no disk. Nothing is computed and no weight is read: counts, never times.
 """
 
 import argparse
@@ -25,6 +25,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from loratune import FineTuner, InputError
+from loratune.generate.sample import Sample
 from loratune.system import hardware
 from loratune.system.sizes import GB
 
@@ -43,12 +44,22 @@ def write_tokenizer(folder: str) -> None:
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0", chat_template=template).save_pretrained(folder)
 
 
+def text(words: int) -> str:
+    return " ".join(map(str, torch.randint(1, 10, (words,)).tolist()))
+
+
+def never_ending(sample: Sample, *_: object) -> None:
+    """In place of a sampled token, which has no value here."""
+    sample.ids.append(2)
+
+
+def by_place(completions: list[str]) -> list[int]:
+    """A reward that differs within every group, so that each is trained on."""
+    return list(range(len(completions)))
+
+
 def full_pairs(count: int, length: int) -> list[dict]:
     """A quarter of each side is its reply."""
-
-    def text(words: int) -> str:
-        return " ".join(map(str, torch.randint(1, 10, (words,)).tolist()))
-
     reply = length // 4 - 1
     return [{"prompt": text(length - reply - 2), "chosen": text(reply), "rejected": text(reply)} for _ in range(count)]
 
@@ -61,7 +72,7 @@ def two_steps(tuner: FineTuner, rows: list[dict]) -> dict:
         if len(moved) == 2:  # the first with the optimizer's state
             raise Measured
 
-    with reading_no_weights(), suppress(Measured):
+    with reading_no_weights(), mock.patch.object(Sample, "add", never_ending), suppress(Measured):
         tuner.train(rows, on_step=step_ended)
 
     cards = range(torch.cuda.device_count())
@@ -77,6 +88,8 @@ def two_steps(tuner: FineTuner, rows: list[dict]) -> dict:
 def check(folder: str, options: argparse.Namespace) -> dict:
     def tuner(length: int) -> FineTuner:
         keys = {"quantization": options.quantization, "batch_size": options.rows, "max_length": length}
+        if options.keys.get("objective") == "grpo":
+            keys["rewards"] = [by_place]
         return FineTuner(folder, output_dir=f"{folder}-out", max_steps=3, sample_replies=0, **keys | options.keys)
 
     def is_refused(length: int) -> bool:
@@ -106,6 +119,9 @@ def check(folder: str, options: argparse.Namespace) -> dict:
     if options.keys.get("objective") == "dpo":
         write_tokenizer(folder)
         rows = full_pairs(options.rows, length)
+    if options.keys.get("objective") == "grpo":
+        write_tokenizer(folder)
+        rows = [{"prompt": text(length - 1)} for _ in range(options.rows)]
     return figures if options.plan_only else figures | two_steps(tuner(length), rows)
 
 

@@ -13,6 +13,7 @@ import typer
 from loratune import FineTuner, InputError
 from loratune.cli import app
 from loratune.config import Config, make_config, parse_overrides, read_yaml
+from loratune.config.objectives import OBJECTIVES
 from loratune.generate.sampling import Sampling
 from tests.data.conftest import byte_tokenizer, chat
 from tests.reference import tiny_model
@@ -112,6 +113,7 @@ def test_the_config_page_has_the_schemas_keys_and_defaults():
     for keys, shown in rows:
         for key, value in zip(re.findall(r"`(\w+)`", keys), shown.strip().split(", "), strict=False):
             if re.fullmatch(r"`.*`|[\d.e-]+|false", value) and key != "max_length":  # which depends on the model
-                stated = make_config({"model": "m"} | parse_overrides([f"{key}={value.strip('`')}"]))
+                needed = {"rewards": "valid_json"} if key in OBJECTIVES["grpo"].keys else {}
+                stated = make_config({"model": "m", **needed} | parse_overrides([f"{key}={value.strip('`')}"]))
                 checked.append(getattr(stated, key) == getattr(defaults, key) or key)
     assert set(checked) == {True} and len(checked) > 20

@@ -59,14 +59,20 @@ def _is_override(argument: str) -> bool:
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train an adapter. Running the same command again resumes."""
     try:
-        result = _tuner(config, overrides).train()
+        tuner = _tuner(config, overrides)
+        result = tuner.train()
     except KeyboardInterrupt as interrupt:
         raise Stopped(str(interrupt) or "Stopped at once. Run it again to go on.", signal.SIGINT) from None
     for sample in read_samples(result.output_dir)[:1]:
         log.info(f"\nPrompt: {sample.prompt[-300:]}\nBefore: {sample.before}\nAfter:  {sample.after}\n")
     best = result.metrics.get("best_checkpoint")
     if best:
-        log.info(f"The best checkpoint is {best}, with evaluation loss {result.metrics['best_eval_loss']:.4f}.")
+        figure = f"evaluation loss {result.metrics['best_eval_loss']:.4f}"
+        if "best_metric" in result.metrics:
+            figure = f"{tuner.config.metric_for_best_model} {result.metrics['best_metric']:.4f}"
+        elif tuner.config.rewards:
+            figure = f"evaluation reward {0 - result.metrics['best_eval_loss']:.4f}"
+        log.info(f"The best checkpoint is {best}, with {figure}.")
     log.info(f"The adapter is in {result.output_dir}, with report.html beside it.")
 
 
@@ -156,6 +162,10 @@ def generate(
         prompt = None
     if prompt is None and (as_json or (n or 1) > 1):
         raise InputError("A chat shows one reply at a time, as text. Give a PROMPT, or leave out --n and --json.")
+    for override in overrides or ():
+        key = override.partition("=")[0]
+        if key in ("max_new_tokens", "temperature"):  # these config keys are training's
+            raise InputError(f"To set that for this reply, write --{key.replace('_', '-')}, not `{override}`.")
     tuner = _opened(run_dir, overrides)
     if prompt is None:
         from loratune.cli.chat import chat

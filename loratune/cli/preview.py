@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.text import Text
 
 from loratune.data import Examples, StoredSequence, announce
+from loratune.data.readers.rows import brief
+from loratune.data.row_columns import PromptAndColumns, RowColumns
 from loratune.data.store import IGNORED
 from loratune.system.terminal import printable
 
@@ -63,6 +65,15 @@ def _sides(train: Examples, example: int) -> dict[str, int]:
     return {"desirable" if train.desirable[example] else "undesirable": example}
 
 
+def _for_rewards(row: PromptAndColumns) -> str:
+    form = "texts" if isinstance(row.prompt, str) else "lists of messages"
+    columns = {name: value for name, value in row.columns.items() if name != "prompt" and value is not None}
+    listed = "".join(f"\n  {name}: {brief(value)}" for name, value in columns.items())
+    return printable(
+        f"The reward functions get `prompts` and `completions` as {form}{', and:' if listed else '.'}{listed}"
+    )
+
+
 def _as_json(train: Examples, example: int) -> str:
     def tokens(index: int) -> dict[str, object]:
         input_ids, labels = train[index]
@@ -86,13 +97,21 @@ def show_preview(
     else:
         console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         brackets = console.no_color or console.color_system is None
-        console.print(f"Trained tokens are {'in [[double brackets]]' if brackets else 'green'}.\n")
+        if train.is_prompts:
+            console.print("These are the prompts. What is trained are the replies that the model samples for them.\n")
+        else:
+            console.print(f"Trained tokens are {'in [[double brackets]]' if brackets else 'green'}.\n")
+        rows = RowColumns(train, tokenizer) if train.is_prompts else None
         for example in examples[: _EXAMPLES if limit is None else limit]:
             for side, index in _sides(train, example).items():
                 title = ", ".join(filter(None, (printable(train.origin(index)), side)))
-                sizes = f"{train.lengths[index]:,} tokens, {train.target_counts[index]:,} trained"
+                sizes = f"{train.lengths[index]:,} tokens"
+                if not train.is_prompts:
+                    sizes += f", {train.target_counts[index]:,} trained"
                 console.print(f"--- {title}: {sizes}", style="bold")
                 console.print(_marked(train[index], tokenizer, brackets), end="\n\n")
+                if rows:
+                    console.print(_for_rewards(rows[index]), end="\n\n")
         console.print(_histogram(train.lengths), end="\n\n")
     sys.stdout.flush()
     announce(train, evaluation)

@@ -38,7 +38,7 @@ _ADVICE = {
     "tokens special_tokens trainable_token_indices": "Write `new_tokens`: their embedding and head rows are trained.",
     "lora_modules_to_save additional_target": "Write `modules_to_save`.",
     "peft_ensure_weight_tying": "Write `ensure_weight_tying`.",
-    "rl loss_type pref_loss stage": "Write `objective`: sft, dpo, orpo, simpo or kto.",
+    "rl loss_type pref_loss stage": "Write `objective`: sft, dpo, orpo, simpo, kto or grpo.",
     "rl_beta dpo_beta orpo_alpha kto_beta pref_beta": "Write `beta`.",
     "simpo_gamma": "Write `gamma`, with `objective: simpo`.",
     "dpo_label_smoothing": "Write `label_smoothing`.",
@@ -48,7 +48,11 @@ _ADVICE = {
     "ref_model ref_adapter_name precompute_ref_log_probs": (
         "Remove it: the reference is the base with `adapter`, and is computed once for each example."
     ),
-    "max_prompt_length": "Write `max_length`, which bounds the prompt with one reply.",
+    "max_prompt_length": "Write `max_length`, which bounds the prompt with one reply, or for grpo the prompt alone.",
+    "reward_funcs reward_functions reward_fn": "Write `rewards`: functions, or their names as `file.py:function`.",
+    "max_completion_length": "Write `max_new_tokens`.",
+    "use_vllm vllm_mode vllm_gpu_memory_utilization": "Remove it: replies are sampled from the weights in training.",
+    "compute_metrics": "Write `metrics`: functions of the generated replies, with the signature of `rewards`.",
     "lr": "Write `learning_rate`.",
     "lr_scheduler": "Write `lr_scheduler_type`.",
     "warmup_ratio": "Write `warmup_steps`: below 1 it is a fraction.",

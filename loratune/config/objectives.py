@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 class ObjectiveEntry(NamedTuple):
     path: str  # "module.Class", in loratune/objectives/
-    rows: Literal["supervised", "pairs", "rated"] = "supervised"
+    rows: Literal["supervised", "pairs", "rated", "prompts"] = "supervised"
     keys: tuple[str, ...] = ()  # giving another objective's is an error
     scoring_passes: int = 0  # forward passes over a step's tokens before it trains, for the planner's estimate
 
@@ -16,6 +16,11 @@ OBJECTIVES = {
     "orpo": ObjectiveEntry("orpo.ORPO", "pairs", ("beta",)),
     "simpo": ObjectiveEntry("simpo.SimPO", "pairs", ("beta", "gamma", "label_smoothing", "sft_weight")),
     "kto": ObjectiveEntry("kto.KTO", "rated", ("beta", "desirable_weight", "undesirable_weight"), scoring_passes=3),
+    "grpo": ObjectiveEntry(
+        "grpo.GRPO",
+        "prompts",
+        ("rewards", "reward_weights", "num_generations", "max_new_tokens", "temperature", "beta"),
+    ),
 }
 ALL_OBJECTIVE_KEYS = tuple(dict.fromkeys(key for entry in OBJECTIVES.values() for key in entry.keys))
 

@@ -5,7 +5,10 @@ from loratune.config.schema import Config
 from loratune.errors import InputError
 
 _PREFERENCE_LEARNING_RATE = 1e-5
-_SIMPO_BETA = 2.0  # its reward is a mean over tokens, where the others' is a sum
+_OWN_BETAS = {
+    "simpo": 2.0,  # its reward is a mean over tokens, where the others' is a sum
+    "grpo": 0.0,
+}
 
 
 def resolve_objective(config: Config, rows_are_pairs: bool) -> Config:
@@ -19,8 +22,8 @@ def resolve_objective(config: Config, rows_are_pairs: bool) -> Config:
 
     entry = OBJECTIVES[config.objective]
     settings = {key: getattr(config, key) for key in entry.keys}
-    if config.objective == "simpo" and "beta" not in config.model_fields_set:
-        settings["beta"] = _SIMPO_BETA
+    if config.objective in _OWN_BETAS and "beta" not in config.model_fields_set:
+        settings["beta"] = _OWN_BETAS[config.objective]
     if entry.rows != "supervised" and "learning_rate" not in config.model_fields_set:
         settings["learning_rate"] = _PREFERENCE_LEARNING_RATE
     return config.replace(**settings)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from loratune.config.functions import FUNCTION_KEYS, as_stored, function_entries
 from loratune.config.objectives import ALL_OBJECTIVE_KEYS, OBJECTIVES
 from loratune.system.sizes import MB, parse_size
 
@@ -84,6 +85,8 @@ Share = Annotated[float, BeforeValidator(_number), Field(ge=0, lt=1)]
 Size = Annotated[int, BeforeValidator(_size)]
 Text = Annotated[str, Field(min_length=1)]
 Location = Annotated[Text, AfterValidator(os.path.expanduser)]
+Weight = Annotated[float, BeforeValidator(_number)]
+Functions = Annotated[list[Any] | None, BeforeValidator(function_entries)]
 TemplateVariables = Annotated[dict[str, Any], AfterValidator(template_variables)]
 
 
@@ -99,12 +102,17 @@ class Config(BaseModel):
     chat_template_kwargs: TemplateVariables | None = None
 
     objective: ObjectiveName = "auto"
-    beta: Positive = 0.1  # resolve_objective has SimPO's default, and these objectives' learning rate
+    beta: NotNegative = 0.1  # resolve_objective has SimPO's and GRPO's defaults, and these objectives' learning rate
     gamma: NotNegative = 0.5
     label_smoothing: Annotated[NotNegative, Field(lt=0.5)] = 0
     sft_weight: NotNegative = 0
     desirable_weight: Positive = 1
     undesirable_weight: Positive = 1
+    rewards: Functions = None
+    reward_weights: Annotated[list[Weight], BeforeValidator(_listed)] | None = None
+    num_generations: Annotated[Count, Field(ge=2)] = 8
+    max_new_tokens: Count = 256
+    temperature: Positive = 1
 
     dataset: Any = None
     eval_dataset: Any = None
@@ -152,6 +160,7 @@ class Config(BaseModel):
     output_dir: Location = "out"
     save_steps: Interval | None = None
     eval_steps: Interval | None = None
+    metrics: Functions = None
     metric_for_best_model: Annotated[Text, AfterValidator(_evaluation_metric)] = "eval_loss"
     load_best_model_at_end: bool = False
     early_stopping_patience: Count | None = None
@@ -176,6 +185,13 @@ class Config(BaseModel):
             raise ValueError("name each one once")
         return value
 
+    @model_validator(mode="before")
+    @classmethod
+    def _rewards_mean_grpo(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("rewards") and values.get("objective", "auto") == "auto":
+            return values | {"objective": "grpo"}
+        return values
+
     @model_validator(mode="after")
     def _one_evaluation_set(self) -> Self:
         if self.eval_dataset is not None and self.eval_fraction:
@@ -188,25 +204,45 @@ class Config(BaseModel):
             self.check_objective_keys()
         return self
 
+    @model_validator(mode="after")
+    def _sampling_keys_are_used(self) -> Self:
+        """Rows never make the objective grpo, so this need not wait for them."""
+        for key in OBJECTIVES["grpo"].keys:
+            is_used = self.rewards or key == "beta" or (key == "max_new_tokens" and self.metrics)
+            if key in self.model_fields_set and self.objective == "auto" and not is_used:
+                remedy = "Add `rewards`, or remove it: `generate` and `eval` have options of their own"
+                raise ValueError(f"`{key}` is for grpo. {remedy}")
+        return self
+
     def check_objective_keys(self) -> None:
-        """Raises ValueError if a key was given that this objective does not use."""
+        """Raises ValueError if a key was given that this objective does not use, or that it cannot use so."""
+        used = [*OBJECTIVES[self.objective].keys, *(["max_new_tokens"] if self.metrics else [])]
         for key in ALL_OBJECTIVE_KEYS:
-            if key in self.model_fields_set and key not in OBJECTIVES[self.objective].keys:
+            if key in self.model_fields_set and key not in used:
                 users = ", ".join(name for name, entry in OBJECTIVES.items() if key in entry.keys)
                 problem = f"`{key}` is for {users}, and {self.objective} does not use it"
                 raise ValueError(f"{problem}. Remove it, or change `objective`")
+        if self.beta == 0 and self.objective != "grpo":
+            raise ValueError(f"`beta` must be greater than 0 for {self.objective}")
+        if self.objective == "grpo" and not self.rewards:
+            raise ValueError("`objective: grpo` learns from rewards. Add `rewards`, such as [file.py:function]")
+        if self.rewards and self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
+            counts = f"`reward_weights` has {len(self.reward_weights)} numbers, and `rewards` {len(self.rewards)}"
+            raise ValueError(f"{counts}. Write one weight for each function")
 
     def replace(self, **changes: Any) -> Self:
         """A copy with values that the caller knows to be valid."""
         return self.model_copy(update=changes)
 
     def storable(self) -> dict[str, Any]:
-        """Plain values only: a data set that lives in memory is stored as null."""
+        """Plain values only: a data set that lives in memory is stored as null, and a function by its name."""
         values = dict(self)
         for key in ("dataset", "eval_dataset"):
             sources = values[key] if isinstance(values[key], list) else [values[key]]
             if not all(isinstance(source, str) for source in sources):
                 values[key] = None
+        for key in FUNCTION_KEYS:
+            values[key] = values[key] and [as_stored(entry) for entry in values[key]]
         for key in ALL_OBJECTIVE_KEYS:
             if key not in self.model_fields_set:  # read back, its default would count as given
                 values[key] = None

@@ -19,6 +19,7 @@ from loratune.data.shapes.chat import to_chat
 from loratune.data.shapes.columns import PAIRS, RATED, SUPERVISED, TEXT, TOKENS, Shape, UnclearColumns, bare
 from loratune.data.shapes.inference import infer_shape, refuse_media, refuse_preferences
 from loratune.data.shapes.preferences import to_pair, to_rated
+from loratune.data.shapes.prompts import to_prompt
 from loratune.data.shapes.values import as_text
 from loratune.data.split import Split
 from loratune.data.store import Place
@@ -44,12 +45,13 @@ def _all_rows(sources: list[Source]) -> Iterator[tuple[int, int, Row | RowError]
 
 
 def _prompt_hash(shape: Shape | None, row: Row | RowError) -> int:
-    """Equal for preference rows that share a prompt. It is 0 for a broken row, which is reported later."""
+    """Equal for rows that share a prompt. It is 0 for a broken row, which is reported later."""
     if shape is None or isinstance(row, RowError):
         return 0
     read = to_pair if shape.kind is PAIRS else to_rated
     try:
-        prompt = read(row, shape.layout(row)).prompt
+        columns = shape.layout(row)
+        prompt = to_prompt(row, columns) if shape.kind.is_prompt else read(row, columns).prompt
     except RowError:
         return 0
     # A pair with a fault has no prompt. Such rows are spread over both splits, and dropped there.
@@ -108,6 +110,7 @@ class Builder:
         for split in splits:
             split.check_enough()
             self._apply_limit(split)
+            split.roles = [shape.columns if shape else {} for shape in shapes]
         if fraction:
             splits[1].read = splits[1].rows
             splits[1].notes[f"Held out of the training data by eval_fraction ({fraction:g})"] = False
@@ -167,8 +170,8 @@ class Builder:
         self, sources: list[Source], shapes: list[Shape | None], limits: list[int | None], fraction: float
     ) -> np.ndarray:
         """For each row, the number of the split that takes it: [rows]."""
-        is_preference = any(shape and shape.kind not in SUPERVISED for shape in shapes)
-        if fraction and is_preference:  # several rows may compare the same replies to one prompt
+        may_share_prompts = any(shape and shape.kind not in SUPERVISED for shape in shapes)
+        if fraction and may_share_prompts:  # as when several rows compare replies to one
             prompts = array("q", (_prompt_hash(shapes[source], row) for source, _, row in _all_rows(sources)))
             count = len(prompts)
             drawn = draw_by_prompt(np.array(prompts), fraction, limits, self._config.seed)
@@ -231,6 +234,9 @@ class Builder:
         if shape.kind is TEXT:
             text = as_text(row[columns["text"]], columns["text"])
             encoded = self._encoder.text(text) if is_wanted else Encoded()
+        elif shape.kind.is_prompt:
+            prompt = to_prompt(row, columns)
+            encoded = self._encoder.prompt(prompt) if is_wanted else Encoded()
         elif shape.kind is PAIRS:
             pair = to_pair(row, columns)
             encoded = encode_pair(self._encoder, pair) if is_wanted else Encoded()

@@ -24,7 +24,8 @@ def _shape_notes(shape: Shape | None) -> Notes:
     notes = {f"read as {shape}": False}
     incidental = ", ".join(islice((key for key in shape.unused if not shape.would_matter(key)), _MOST_COLUMNS))
     if incidental:
-        notes[f"unused columns: {incidental}"] = False
+        use = "columns for the reward functions" if shape.kind.is_prompt else "unused columns"
+        notes[f"{use}: {incidental}"] = False
     for key in islice(filter(shape.would_matter, shape.unused), _MOST_COLUMNS):
         remedy = "Give it a role with `columns`, work it into the rows, or remove it"
         notes[f"the column `{key}` is not used, though its name suggests that it should count. {remedy}"] = True
@@ -88,10 +89,12 @@ def _count_line(examples: Examples, has_evaluation: bool) -> str:
     if is_training and has_evaluation:
         faults.append(f"{counts['shared_with_eval']:,} shared with the evaluation set")
     noun = "pair" if examples.sequences_per_example == 2 else "example"
+    size = f"{plural(counts['examples'], noun)} of {counts['tokens']:,} tokens, {counts['target_tokens']:,} trained"
+    if examples.is_prompts:
+        size = f"{plural(counts['examples'], 'prompt')} of {counts['tokens']:,} tokens"
     return (
         f"{'Training' if is_training else 'Evaluation'} data: {plural(counts['read'], 'row')} read, "
-        f"{', '.join(faults)}; {plural(counts['examples'], noun)} of {counts['tokens']:,} tokens, "
-        f"{counts['target_tokens']:,} trained"
+        f"{', '.join(faults)}; {size}"
     )
 
 

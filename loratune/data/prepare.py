@@ -75,13 +75,13 @@ class _Request:
         except InputError as error:
             error.args = (printable(error),)  # it may quote the data, and in Python it reaches the terminal as it is
             raise
-        return {name: Examples(folder / name) for name in self._names}
+        sets = {name: Examples(folder / name) for name in self._names}
+        for name, examples in sets.items():
+            examples.sources = self._sources_of(name)
+        return sets
 
-    def evaluation_examples(self) -> Examples:
-        """With their sources, so that a prediction can be shown beside its row."""
-        examples = self.examples()[_EVAL]
-        examples.sources = self._sources[_TRAIN if self._fraction else _EVAL]
-        return examples
+    def _sources_of(self, name: str) -> list[Source]:
+        return self._sources[_TRAIN if self._fraction else name]
 
     def _content_digest(self) -> str:
         """Of all that decides the tokens. Some runs' fingerprints hold it, so its value must stay as it is."""
@@ -115,6 +115,9 @@ class _Request:
             about = split.about(evaluation=splits.get(_EVAL) if name == _TRAIN else None)
             if is_dated:
                 about = replace(about, fingerprint=_digest(self._content, name))
+            if about.is_prompts:  # the other columns decide the rewards
+                columns = [source.digest for source in self._sources_of(name)]
+                about = replace(about, fingerprint=_digest(about.fingerprint, columns))
             store.save(folder / name, split.index, about)
 
     def _build(self, folder: Path) -> dict[str, Split]:
@@ -161,4 +164,4 @@ def prepare_eval(
         datasets = {_TRAIN: config.dataset}
     else:
         raise InputError("There is no data to evaluate on. Name a data set, or set `eval_dataset` or `eval_fraction`.")
-    return _Request(config, tokenizer, datasets, vocab_size, max_length).evaluation_examples()
+    return _Request(config, tokenizer, datasets, vocab_size, max_length).examples()[_EVAL]

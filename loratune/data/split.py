@@ -8,7 +8,7 @@ import numpy as np
 
 from loratune.data import store
 from loratune.data.readers.rows import Source, plural
-from loratune.data.shapes.columns import RATED, TEXT, Kind
+from loratune.data.shapes.columns import RATED, TEXT, TEXT_PROMPTS, Kind
 from loratune.data.tokenizing.encoder import Encoded
 from loratune.errors import InputError
 
@@ -18,6 +18,7 @@ _NO_TARGET = "dropped, with nothing to train: no assistant reply, text or label"
 _WINDOWS = "Long text is cut into windows of max_length; every token is trained once"
 _REWRITTEN = "The template rewrites earlier turns, so a chat becomes several examples; each reply is trained once"
 _RENDERED = "The text holds rendered chats, whose prompts are trained too. To train only replies, give `messages`"
+_RENDERED_PROMPT = "Prompts that the chat template was applied to beforehand are used as they are"
 _MOST_REMARKS = 100
 
 
@@ -43,6 +44,7 @@ class Split:
     dropped: int = 0
     has_rendered_chats: bool = False
     kinds: set[Kind] = field(default_factory=set)
+    roles: list[dict[str, str]] = field(default_factory=list)  # for each source, role -> column
     notes: dict[str, bool] = field(default_factory=dict)  # text -> whether it is a warning
 
     _entries: store.Ids = field(default_factory=lambda: array("q"))  # the index, flat
@@ -75,7 +77,7 @@ class Split:
 
     def add(self, file: IO[bytes], kind: Kind, encoded: Encoded, origin: store.Place) -> None:
         """Store a row's sequences, one after another, and count what the row lost."""
-        kept = [sequence for sequence in encoded.sequences if sequence.target_count]
+        kept = [sequence for sequence in encoded.sequences if sequence.target_count or kind.is_prompt]
         for sequence in kept:
             self._entries.extend(store.append(file, sequence, origin, encoded.desirable))
         self.rows += 1
@@ -84,7 +86,7 @@ class Split:
             self.notes[_WINDOWS if kind is TEXT else _REWRITTEN] = False
         if encoded.is_rendered_chat:
             self.has_rendered_chats = True
-            self.notes[_RENDERED] = False
+            self.notes[_RENDERED_PROMPT if kind.is_prompt else _RENDERED] = False
         if kept and not encoded.too_long and not encoded.warnings:
             return
 
@@ -175,7 +177,9 @@ class Split:
             warnings=warnings,
             places=[f"{source.name}, {source.unit}" for source in self.sources],
             is_chat=all(kind.is_chat for kind in self.kinds),
-            is_plain_text=self.kinds == {TEXT} and not self.has_rendered_chats,
+            is_plain_text=self.kinds in ({TEXT}, {TEXT_PROMPTS}) and not self.has_rendered_chats,
             is_rated=self.is_rated,
+            is_prompts=any(kind.is_prompt for kind in self.kinds),
             sequences_per_example=self.sequences_per_example,
+            roles=self.roles,
         )

@@ -94,7 +94,9 @@ class About:
     is_chat: bool
     is_plain_text: bool
     is_rated: bool
+    is_prompts: bool
     sequences_per_example: int
+    roles: list[dict[str, str]]  # for each source, role -> column
 
 
 def _hash(raw: bytes) -> int:
@@ -136,13 +138,15 @@ class Examples:
 
         about = About(**json.loads((self.path / _ABOUT_FILE).read_text()))
         self._places = about.places
-        self.sources: list[Source] = []  # of a set from `prepare_eval`, in the process that prepared it
+        self._roles = about.roles
+        self.sources: list[Source] = []  # only in the process that prepared it
         self.fingerprint = about.fingerprint
         self.counts = about.counts
         self.notes = about.notes
         self.warnings = about.warnings
         self.is_chat = about.is_chat  # every row was messages, or a prompt and a completion
         self.is_plain_text = about.is_plain_text  # every row was text, and none a rendered chat
+        self.is_prompts = about.is_prompts  # with no replies: the model writes those
         self.sequences_per_example = about.sequences_per_example
         self.desirable: np.ndarray | None = None  # [sequences], if the replies are rated
         if about.is_rated:
@@ -172,6 +176,14 @@ class Examples:
         """The row that a sequence came from, as in `chats.jsonl, line 3`."""
         entry = self._entry(index)
         return f"{self._places[entry.source]} {entry.number}"
+
+    def roles(self, index: int) -> dict[str, str]:
+        """How a sequence's row was read: role -> column."""
+        return self._roles[self._entry(index).source]
+
+    def last_of_each_row(self, indices: list[int]) -> list[int]:
+        """Of these sequences, in order, one for each row. A chat that became several ends in its last."""
+        return list(dict(zip(self._index["position"][indices].tolist(), indices, strict=True)).values())
 
     def source_rows(self, indices: list[int]) -> list[SourceRow]:
         """The rows of these sequences, read again from `sources`."""
@@ -204,6 +216,8 @@ class Examples:
     def last_reply(self, index: int) -> tuple[list[int], list[int]] | None:
         """The tokens before the last trained span, and that span. None if nothing precedes it."""
         input_ids, labels = self[index]
+        if self.is_prompts:
+            return input_ids.tolist(), []
         end = np.flatnonzero(labels != IGNORED)[-1] + 1
         untrained = np.flatnonzero(labels[:end] == IGNORED)
         if not len(untrained):

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from loratune.config import Config
 from loratune.data import Examples
-from loratune.generate.replies import Reply, ReplyGenerator, Sampling
+from loratune.errors import InputError
+from loratune.generate.replies import Reply, ReplyGenerator
+from loratune.generate.sampling import Sampling
 from loratune.placement.placed import PlacedModel
 
 if TYPE_CHECKING:
@@ -17,17 +20,33 @@ if TYPE_CHECKING:
 class Prediction:
     index: int  # of its sequence among the examples
     prompt: str
-    expected: str
+    expected: str | None  # None if the row has only a prompt
     tuned: Reply
     base: Reply | None  # without the adapter, if that was asked for
 
-    def to_line(self) -> dict[str, str | bool]:
+    def to_line(self) -> dict[str, str | bool | None]:
         """Its own part of a line of predictions.jsonl."""
-        line: dict[str, str | bool] = {"prompt": self.prompt, "expected": self.expected}
+        line: dict[str, str | bool | None] = {"prompt": self.prompt, "expected": self.expected}
         line |= {"prediction": self.tuned.text, "cut": self.tuned.is_cut}
         if self.base is not None:
             line |= {"base_prediction": self.base.text, "base_cut": self.base.is_cut}
         return line
+
+
+def check_prompts(examples: Examples, purpose: str) -> None:
+    """Refuse examples that give the model nothing to reply to."""
+    if not any(map(examples.last_reply, range(len(examples)))):
+        raise InputError(f"{purpose} needs examples with a prompt and a reply, and these have none. Do without it.")
+
+
+def reply_limit(config: Config, examples: Examples, asked: int | None = None) -> int:
+    """The most tokens in a reply: as asked for, or as the config says, or enough for any in the data."""
+    if asked is not None:
+        return Sampling(asked).max_new_tokens
+    if "max_new_tokens" in config.model_fields_set:
+        return config.max_new_tokens
+    pairs = filter(None, map(examples.last_reply, range(len(examples))))
+    return max(Sampling().max_new_tokens, 2 * max((len(expected) for _, expected in pairs), default=0))
 
 
 def predict(
@@ -75,14 +94,16 @@ def prediction_lines(predictions: list[Prediction], examples: Examples) -> list[
 def match_scores(predictions: list[Prediction]) -> dict[str, float]:
     """exact_match and cut_replies, and the same as base_* if the base model answered too."""
     expected = [each.expected for each in predictions]
+    answered = len(expected) - expected.count(None)
     answers = {
         "": [each.tuned for each in predictions],
         "base_": [each.base for each in predictions if each.base is not None],
     }
     scores: dict[str, float] = {}
     for prefix, replies in answers.items():
-        if replies:
+        if replies and answered:
             matches = [reply.text == text and not reply.is_cut for reply, text in zip(replies, expected, strict=True)]
-            scores[f"{prefix}exact_match"] = sum(matches) / len(matches)
+            scores[f"{prefix}exact_match"] = sum(matches) / answered
+        if replies:
             scores[f"{prefix}cut_replies"] = sum(reply.is_cut for reply in replies)
     return scores

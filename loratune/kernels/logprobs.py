@@ -31,6 +31,10 @@ class LogitTransform:
         logits = logits.float() if self.scale == 1 else logits.float() * self.scale
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
+    def at_temperature(self, temperature: float) -> "LogitTransform":
+        """The transform whose result is this one's, divided by `temperature`."""
+        return LogitTransform(self.scale / temperature, self.softcap and self.softcap / temperature)
+
     def slope(self, transformed: Tensor) -> Tensor | float:
         """The transform's derivative, from its result."""
         return self.scale * (1 - (transformed / self.softcap).square()) if self.softcap else self.scale

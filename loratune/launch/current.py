@@ -41,6 +41,7 @@ class Ready(Protocol):
 
     description: str  # names the weights to the user
     run: StoredRun | None  # that made them
+    step: int  # of that run, or 0
     can_stream: bool  # whether a task runs in this process alone, and so can call back
     has_replied: bool = False
     is_rescaled: bool = False  # whether they are used at another scale than their files have
@@ -95,6 +96,7 @@ class _FromDisk(Ready):
         if self._scale:
             self.description += ", rescaled to " + " and ".join(f"{key}={value}" for key, value in self._scale.items())
         self.run = self._adapter.run if self._adapter else None
+        self.step = (self._adapter and self._adapter.step) or 0
         self.held = ExitStack()
         self._model: PlacedModel | None = None
 
@@ -172,6 +174,7 @@ class InTraining(Current, Ready):
         self.config = prepared.config
         self.description = f"the weights in training, after step {step:,}"
         self.run = run
+        self.step = step
         self.can_stream = can_stream
         self._run_task = run_task
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from loratune.errors import LoratuneError
+from loratune.objectives.rewards.scores import Replies
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,20 @@ class Recorded:
 
 
 @dataclass(frozen=True)
+class Scoring:
+    """From rank 0: replies for `Caller.score`. It waits for an `Answer`."""
+
+    replies: Replies
+
+
+@dataclass(frozen=True)
 class Lending:
     """From rank 0, between steps: it answers calls until it gets `Returned`."""
 
 
 @dataclass(frozen=True)
 class Answer:
-    """From rank 0: what a task returned or raised."""
+    """From rank 0, what a task returned or raised. To it, what scoring did."""
 
     value: object = None
     error: Exception | None = None
@@ -91,5 +99,5 @@ class Failed:
     blame: Blame = Blame.OWN_ERROR
 
 
-ToWorker = Call | Returned | Stop
-FromWorker = Connected | Ready | Logged | Recorded | Lending | Answer | Finished | Failed
+ToWorker = Call | Answer | Returned | Stop
+FromWorker = Connected | Ready | Logged | Recorded | Scoring | Lending | Answer | Finished | Failed

@@ -16,6 +16,7 @@ from loratune.errors import EndTraining, InputError, OutOfMemory, RunError, Stop
 from loratune.export import hub
 from loratune.launch import execute, using
 from loratune.launch.current import Current, InTraining, Stored, Unsaved
+from loratune.launch.scoring import RunScoring
 from loratune.launch.this_process import joined
 from loratune.objectives import make_objective
 from loratune.placement.memory import reset_peaks
@@ -76,6 +77,12 @@ class Training:
         self._config = prepared.config
         check_selection(self._config, evaluation)
         announce(examples, evaluation)
+
+        def try_functions() -> dict[str, str | None]:
+            self._scoring = RunScoring(prepared, examples, evaluation)
+            return self._scoring.contents()
+
+        function_contents = self._group.from_first(try_functions)  # only rank 0 ever calls them
         spec, plan = prepared.plan(hardware, DataShape.of(self._config, examples, evaluation))
         self._job = Job(
             spec,
@@ -96,6 +103,7 @@ class Training:
                 "adapter": prepared.adapter.digest if prepared.adapter else None,
                 "data": examples.fingerprint,
                 "evaluation data": evaluation.fingerprint if evaluation else None,
+                **function_contents,
             },
             config=self._config.storable(),
             data={"train": examples.counts, "eval": evaluation.counts if evaluation else None},
@@ -123,6 +131,8 @@ class Training:
         folder = self._folder
         start = how_to_start(folder.path, self._record, self._config.overwrite)
         is_finished = start is Start.FINISHED
+        if start is not Start.AFRESH:
+            self._scoring.warn_of_changed_code()
         if not is_finished:
             with writing(folder.path):
                 folder.remove_leftovers()
@@ -191,7 +201,7 @@ class Training:
 
     def _run_job(self) -> list[Sample]:
         """Again from the last checkpoint, with a leaner plan, for as long as a worker runs out of memory."""
-        caller = Caller(self._hear, self._stop, self._call_on_step)
+        caller = Caller(self._hear, self._stop, self._call_on_step, lambda replies: self._scoring.score(replies))
         while True:
             job = replace(self._job, checkpoint=self._group.from_first(self._resume_point))
             try:

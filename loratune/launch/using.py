@@ -1,6 +1,5 @@
-"""What is done with a tuner's current weights: evaluating, replying, and writing them out. Each says which they are."""
+"""What is done with a tuner's current weights: replying, and writing them out. Each says which they are."""
 
-import json
 import os
 import shutil
 import tempfile
@@ -8,108 +7,20 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from loratune.data import Examples, announce
 from loratune.errors import InputError
 from loratune.export import hub, merge
 from loratune.export.gguf import export_gguf
 from loratune.export.peft_model import load_peft_model
-from loratune.generate.predictions import match_scores, predict, prediction_lines
 from loratune.generate.prompts import Prompts
 from loratune.generate.replies import OnText, reply
 from loratune.generate.sampling import Sampling
 from loratune.launch.current import Ready
 from loratune.report.card import model_card
-from loratune.runs.adapter import StoredRun
-from loratune.runs.folder import PREDICTIONS_FILE
-from loratune.runs.written import WrittenFiles
-from loratune.system.hardware import detect_launcher
 from loratune.system.terminal import log
-from loratune.train.batches import wanted_sequences
-from loratune.train.evaluation import scores
 
 if TYPE_CHECKING:
     from peft import PeftModel
     from transformers import PreTrainedTokenizerBase
-
-
-def evaluation_set(weights: Ready, dataset: Any, limit: int | None, run: StoredRun | None) -> Examples:
-    """At most `limit` examples of `dataset`. With None, the evaluation set of the config, which is `run`'s."""
-    prepared = weights.prepared
-    config = prepared.config
-    if dataset is None:
-        limit = config.max_eval_examples
-        is_held_out = config.eval_dataset is None and config.eval_fraction and config.dataset is not None
-        if run and is_held_out:
-            prepared.check_held_out(run.record)
-    return prepared.evaluation_examples(dataset, limit)
-
-
-def evaluate(
-    weights: Ready, examples: Examples, generate: bool, compare: bool, max_new_tokens: int | None
-) -> dict[str, float]:
-    """The loss, and with `generate` exact match."""
-    announce(examples)
-    limit = _reply_limit(weights, examples, max_new_tokens) if generate else None
-    log.info(f"Evaluating {weights.description}, on {len(examples) // examples.sequences_per_example:,} examples.")
-    results = weights.score(partial(scores, examples=examples, compare=compare), examples)
-    if limit is not None:
-        results |= _exact_match(weights, examples, limit, compare)
-    return results
-
-
-def _reply_limit(weights: Ready, examples: Examples, asked: int | None) -> int:
-    pairs = filter(None, map(examples.last_reply, range(len(examples))))
-    longest = max((len(expected) for _, expected in pairs), default=0)
-    if weights.prepared.tokenizer is None or not longest:
-        raise InputError("Exact match needs a tokenizer, and examples with a prompt and a reply. Evaluate without it.")
-    if asked is None:
-        return max(Sampling().max_new_tokens, 2 * longest)
-    return Sampling(asked).max_new_tokens
-
-
-def _exact_match(weights: Ready, examples: Examples, limit: int, compare: bool) -> dict[str, float]:
-    wanted = wanted_sequences(examples)
-    task = partial(
-        predict,
-        tokenizer=weights.prepared.tokenizer,
-        examples=examples,
-        indices=wanted,
-        max_new_tokens=limit,
-        compare=compare,
-    )
-    predictions = weights.generate(task)
-    results = match_scores(predictions)
-
-    if len(predictions) < len(wanted):
-        log.warning(f"{len(wanted) - len(predictions)} examples have no prompt, and are left out of exact match.")
-    summary = f"Of {len(predictions):,} replies, {results['cut_replies']:,} were cut at the limit of {limit:,} tokens"
-    if results["cut_replies"]:
-        log.warning(f"{summary}, and count as wrong. `max_new_tokens` (--max-new-tokens) raises it.")
-    else:
-        log.info(f"{summary}.")
-    launcher = detect_launcher()
-    if launcher is None or launcher.rank == 0:
-        _save_predictions(weights, prediction_lines(predictions, examples))
-    return results
-
-
-def _save_predictions(weights: Ready, lines: list[dict[str, Any]]) -> None:
-    """In the run's folder. For a plain adapter, or if that is read-only, in a temporary file."""
-    text = "".join(json.dumps(line) + "\n" for line in lines)
-    if weights.run:
-        try:
-            WrittenFiles(weights.run.folder).write(PREDICTIONS_FILE, text)
-        except OSError as error:
-            log.warning(f"Cannot write to {weights.run.folder}: {error.strerror}.")
-        else:
-            log.info(f"The predictions are in {weights.run.folder / PREDICTIONS_FILE}.")
-            return
-    try:
-        with tempfile.NamedTemporaryFile("w", prefix="predictions-", suffix=".jsonl", delete=False) as file:
-            file.write(text)
-        log.info(f"The predictions are in {file.name}.")
-    except OSError as error:
-        log.warning(f"The predictions cannot be saved: {error.strerror}. Free some disk space.")
 
 
 def _tokenizer(weights: Ready) -> "PreTrainedTokenizerBase":

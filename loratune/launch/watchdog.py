@@ -112,13 +112,13 @@ class Watchdog:
             for thread in threads:
                 thread.join(_LONGEST_PAUSE)
 
-    def excusing(self, function: Callable[[Any], None]) -> Callable[[Any], None]:
+    def excusing(self, function: Callable[[Any], T]) -> Callable[[Any], T]:
         """`function`, whose calls count as work however long they take."""
 
-        def excused(argument: Any) -> None:
+        def excused(argument: Any) -> T:
             self._is_excused = True
             try:
-                function(argument)
+                return function(argument)
             finally:
                 self._is_excused = False
 
@@ -181,7 +181,10 @@ def run_watched(action: Action[T], job: Job, group: Group, caller: Caller, on_ha
     """Run `action` in this process. The user's own code, which `caller` reaches, may take any time."""
     with watching(group, job.plan.devices[0] != "cpu", on_hang) as watchdog:
         if watchdog:
-            caller = replace(caller, record=watchdog.excusing(caller.record), lend=watchdog.excusing(caller.lend))
+            excusing = watchdog.excusing
+            caller = replace(
+                caller, record=excusing(caller.record), lend=excusing(caller.lend), score=excusing(caller.score)
+            )
         return action(job, group, caller)
 
 

@@ -14,13 +14,14 @@ from dataclasses import replace
 from multiprocessing.connection import Client
 from pathlib import Path
 from types import FrameType
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from loratune.errors import LoratuneError, RunError
 from loratune.launch import messages
 from loratune.launch.joining import join_group, take_device
 from loratune.launch.messages import Blame
 from loratune.launch.watchdog import run_watched
+from loratune.objectives.rewards.scores import Replies, Scores
 from loratune.system.terminal import log
 from loratune.train.job import Caller, RunTask
 from loratune.weights.source import read_model_config
@@ -40,6 +41,7 @@ class _Parent:
             self._follow_into_death()
         self._sending = threading.Lock()  # the watchdog and libraries' threads send too
         self.inbox: queue.SimpleQueue[messages.Call | messages.Returned] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[messages.Answer] = queue.SimpleQueue()
         self.stop_signal = 0
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -55,6 +57,8 @@ class _Parent:
                 self._follow_into_death()
             if isinstance(message, messages.Stop):
                 self.stop_signal = message.signal_number
+            elif isinstance(message, messages.Answer):
+                self._answers.put(message)
             else:
                 self.inbox.put(message)
 
@@ -70,6 +74,13 @@ class _Parent:
 
     def report_hang(self, error: RunError) -> None:
         self.send(messages.Failed(error))
+
+    def score(self, replies: Replies) -> Scores:
+        self.send(messages.Scoring(replies))
+        answer = self._answers.get()
+        if answer.error is not None:
+            raise answer.error
+        return cast(Scores, answer.value)
 
     def lend(self, run_task: RunTask) -> None:
         self.send(messages.Lending())
@@ -107,7 +118,7 @@ def _work(parent: _Parent, rank: int) -> object:
     parent.send(messages.Ready())
     group = join_group(rank, job.plan.processes, rank, device, parent.report_hang)
 
-    caller = Caller(parent.record, lambda: parent.stop_signal, parent.lend)
+    caller = Caller(parent.record, lambda: parent.stop_signal, parent.lend, parent.score)
     return run_watched(action, job, group, caller, parent.report_hang)
 
 

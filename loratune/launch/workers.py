@@ -17,11 +17,13 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import TypeVar, cast
 
-from loratune.errors import RunError
+from loratune.config.functions import FUNCTION_KEYS
+from loratune.errors import RunError, ScoringError
 from loratune.launch import messages
 from loratune.launch.agent import Agent, started_agent
 from loratune.launch.messages import Blame
 from loratune.launch.watchdog import REMEDY, Action, hang_seconds
+from loratune.objectives.rewards.scores import Replies
 from loratune.system.terminal import log
 from loratune.train.job import Caller, Job, Task
 
@@ -101,6 +103,8 @@ class _Relay:
                 log.log(level, text)
             case messages.Recorded(event):
                 self._caller.record(event)  # type: ignore[arg-type]
+            case messages.Scoring(replies):
+                self._send(connection, self._scored(replies))
             case messages.Lending():
                 self._borrow(connection)
             case messages.Answer():
@@ -112,6 +116,12 @@ class _Relay:
                 self._failures.append(message)
                 self._listened_to.remove(connection)
                 self._failure_deadline = min(self._failure_deadline, time.monotonic() + _SECONDS_FOR_OTHER_ERRORS)
+
+    def _scored(self, replies: Replies) -> messages.Answer:
+        try:
+            return messages.Answer(value=self._caller.score(replies))
+        except ScoringError as error:  # the workers save, and then fail with it
+            return messages.Answer(error=error)
 
     def _borrow(self, connection: Connection) -> None:
         def run_task(task: Task) -> object:
@@ -158,7 +168,9 @@ class _Relay:
 
 def _for_workers(job: Job) -> Job:
     """Without what may not be picklable. Workers read the prepared examples and the model's config for themselves."""
-    config = job.spec.config.replace(dataset=None, eval_dataset=None)
+    stored = job.spec.config.storable()
+    functions = {key: stored[key] for key in FUNCTION_KEYS if stored[key]}  # by name: they run in this process
+    config = job.spec.config.replace(dataset=None, eval_dataset=None, **functions)
     return replace(job, spec=replace(job.spec, config=config, model_config=None))
 
 

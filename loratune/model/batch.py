@@ -56,6 +56,7 @@ class Batch:
     dropout_seed: tuple[int, ...] | None = None  # masks depend on this alone, so recomputing draws the same ones
     row_counts: list[int] = field(default_factory=list)  # each sequence's own rows, where they share prefixes
     extras: dict[str, Tensor] = field(default_factory=dict)  # the objective's, for these sequences, on the host
+    temperature: float = 1.0  # divides the logits, for tokens that were sampled so
     groupings: dict[torch.device, tuple[list[Tensor], Tensor]] = field(default_factory=dict, repr=False)  # the mixers'
     _copies: dict[torch.device, BatchTensors] = field(default_factory=dict, repr=False)
 

@@ -183,18 +183,19 @@ class Network(nn.Module):
         rows = self.run_model(batch).flatten(0, -2).index_select(0, tensors.positions)  # [target tokens, width]
         targets = tensors.targets
         if not self._chunked:
-            return logprobs_reference(rows, targets)
+            return logprobs_reference(LogitTransform().at_temperature(batch.temperature)(rows), targets)
+        transform = self._transform.at_temperature(batch.temperature)
         head = self.model.get_output_embeddings()
         if head.trained_copy is not None:  # not in pieces, since each would make a gradient of the whole head
-            return trained_head_logprobs(rows, targets, head.trained_copy, self._transform)
+            return trained_head_logprobs(rows, targets, head.trained_copy, transform)
         if head.factors is None and head.trained_rows is None:
             if not self.piece_rows or len(rows) <= self.piece_rows:
-                return token_logprobs(rows, targets, head, self._transform)
+                return token_logprobs(rows, targets, head, transform)
             pieces = zip(rows.split(self.piece_rows), targets.split(self.piece_rows), strict=True)
-            return torch.cat([token_logprobs(*piece, head, self._transform) for piece in pieces])
+            return torch.cat([token_logprobs(*piece, head, transform) for piece in pieces])
 
         def chunk(rows: Tensor, targets: Tensor) -> Tensor:
-            return logprobs_reference(self._transform(head.forward(rows)), targets)
+            return logprobs_reference(transform(head.forward(rows)), targets)
 
         chunk_rows = max(128, support(rows.device).tile_elements // head.out_features)
         pieces = zip(rows.split(chunk_rows), targets.split(chunk_rows), strict=True)

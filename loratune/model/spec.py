@@ -118,6 +118,21 @@ class ModelSpec:
             )
         return wanted
 
+    @property
+    def longest_prompt(self) -> int:
+        """Of those that replies are sampled for: within `max_length`, and leaving positions for `max_new_tokens`."""
+        new_tokens = self.config.max_new_tokens
+        limit = self._positions
+        if limit and new_tokens >= limit:
+            problem = f"max_new_tokens is {new_tokens}, and {self.config.model} has {limit} positions"
+            raise InputError(f"{problem}. Lower max_new_tokens, to leave some for the prompt.")
+        return min(self.max_length, limit - new_tokens) if limit else self.max_length
+
+    @property
+    def longest_sequence(self) -> int:
+        """Where replies are sampled, `max_length` bounds only their prompt."""
+        return self.longest_prompt + self.config.max_new_tokens if self.config.rewards else self.max_length
+
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:

@@ -13,6 +13,7 @@ from loratune.model.batch import Batch
 # Extras that the loop fills in, with a number for each sequence.
 REFERENCE = "reference"  # its log-probability under the model as the run began, if the objective needs that
 DESIRABLE = "desirable"  # 1 or 0, if the rows are labelled so
+REWARD = "reward"  # if its reply was sampled. NaN if no function scored it
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class Step:
     examples: list[list[StoredSequence]]  # each is a list of sequences, which a micro-batch never splits
     # By name, a number or an array for each sequence in turn. A micro-batch gets its own, joined, as `batch.extra`.
     extras: dict[str, Sequence[float] | Sequence[np.ndarray] | np.ndarray] = field(default_factory=dict)
+    left_out: list[StoredSequence] = field(default_factory=list)  # they count, but have no gradient and are not run
+    metrics: dict[str, float] = field(default_factory=dict)  # those that are known before the model runs
+    temperature: float = 1.0  # at which the replies were sampled, and so at which their log-probabilities are taken
 
     @property
     def sequences(self) -> list[StoredSequence]:

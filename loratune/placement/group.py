@@ -33,6 +33,13 @@ class Group:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, self.control)
         return tensor.tolist()
 
+    def gathered(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.control)
+        return values
+
     def from_first(self, action: Callable[[], T]) -> T:
         """Rank 0 acts, and every rank gets its result or its error."""
         if self.size == 1:

@@ -177,7 +177,8 @@ def _changes_to_try(problem: Problem) -> dict[str, list[Any]]:
         changes["micro_batch_tokens"] = ["auto"]
     if problem.spec.quantization in ("none", "int8"):
         changes["quantization"] = ["int8", "nf4"]
-    changes["max_length"] = [longest // share for share in (2, 4, 16) if longest // share >= 64]
+    key, length = ("max_new_tokens", config.max_new_tokens) if problem.data.rollouts else ("max_length", longest)
+    changes[key] = [length // share for share in (2, 4, 16) if length // share >= 64]
     if config.lora_r >= 16 and not config.adapter:
         changes["lora_r"] = [config.lora_r // 4]
     if config.modules_to_save and not config.adapter:

@@ -43,6 +43,19 @@ def _padded_lengths(examples: Examples) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class Rollouts:
+    """The replies that a step samples before it trains on them."""
+
+    longest_prompt: int
+    new_tokens: int
+    group_size: int
+
+    def tokens(self, prompts: np.ndarray) -> np.ndarray:
+        """In each prompt's group, at most. As in a pair, the prompt counts for each reply."""
+        return self.group_size * (prompts + self.new_tokens)
+
+
+@dataclass(frozen=True)
 class DataShape:
     steps: list[list[int]]  # the examples' lengths in the first steps
     total_steps: int  # 0 where it is not known
@@ -54,6 +67,7 @@ class DataShape:
     # `steps` and `longest` with each example's sequences padded to one length. None where that changes nothing.
     padded_steps: list[list[int]] | None = None
     padded_longest: int | None = None
+    rollouts: Rollouts | None = None
 
     @classmethod
     def of(cls, config: Config, examples: Examples, evaluation: Examples | None = None) -> "DataShape":
@@ -63,6 +77,9 @@ class DataShape:
         sampled = range(1, min(steps.total, _SAMPLED_STEPS) + 1)
         members = [steps.examples(step) for step in sampled]
         data_sets = [each for each in (examples, evaluation) if each is not None]
+        if examples.is_prompts:
+            longest_prompt = max(int(each.lengths.max()) for each in data_sets)
+            return cls._of_prompts(config, [lengths[own] for own in members], steps.total, longest_prompt)
         padded_lengths = _padded_lengths(examples)
         return cls(
             steps=[lengths[own].tolist() for own in members],
@@ -76,8 +93,25 @@ class DataShape:
         )
 
     @classmethod
+    def _of_prompts(cls, config: Config, steps: list[np.ndarray], total_steps: int, longest: int) -> "DataShape":
+        """With every reply as long as it may be. `steps` has the prompts' lengths."""
+        rollouts = Rollouts(longest, config.max_new_tokens, config.num_generations)
+        prompts = np.concatenate(steps)
+        return cls(
+            steps=[rollouts.tokens(own).tolist() for own in steps],
+            total_steps=total_steps,
+            longest=int(rollouts.tokens(np.array(longest))),
+            target_share=float(rollouts.new_tokens / (prompts.min() + rollouts.new_tokens)),
+            mean_target_share=float(rollouts.new_tokens / (prompts.mean() + rollouts.new_tokens)),
+            sequences_per_example=rollouts.group_size,
+            rollouts=rollouts,
+        )
+
+    @classmethod
     def of_full_rows(cls, config: Config, length: int) -> "DataShape":
         """The worst case, for a plan with no data set."""
+        if objective_entry(config.objective).rows == "prompts":
+            return cls._of_prompts(config, [np.full(config.batch_size, length)], config.max_steps or 0, length)
         sequences = 2 if objective_entry(config.objective).rows == "pairs" else 1
         longest = sequences * length
         steps = [[longest] * config.batch_size]
@@ -88,6 +122,20 @@ class DataShape:
         steps = self.padded_steps or self.steps
         longest = self.padded_longest or self.longest
         return replace(self, steps=steps, longest=longest, is_padded=True, padded_steps=None, padded_longest=None)
+
+    def apart(self) -> "DataShape":
+        """The same groups of replies, for a model that runs one sequence at a time."""
+        count = self.sequences_per_example
+        steps = [[length // count for length in step for _ in range(count)] for step in self.steps]
+        return replace(self, steps=steps, longest=self.longest // count, sequences_per_example=1)
+
+    def with_shorter_replies(self, new_tokens: int) -> "DataShape":
+        """The same prompts, with another `max_new_tokens`."""
+        assert self.rollouts is not None
+        saved = self.sequences_per_example * (self.rollouts.new_tokens - new_tokens)
+        steps = [[length - saved for length in step] for step in self.steps]
+        rollouts = replace(self.rollouts, new_tokens=new_tokens)
+        return replace(self, steps=steps, longest=self.longest - saved, rollouts=rollouts)
 
     def cut(self, length: int) -> "DataShape":
         """The same data, with no example longer than `length`."""
@@ -107,7 +155,8 @@ class DataShape:
     def mean_context(self) -> float:
         """How many tokens precede the average token in its example."""
         lengths = [length for step in self.steps for length in step]
-        return fmean(lengths, weights=lengths) / 2
+        replies = self.sequences_per_example if self.rollouts else 1  # which do not see each other
+        return fmean(lengths, weights=lengths) / replies / 2
 
     def _micro_batch_sizes(self, lengths: list[int], ranks: int, budget: int) -> np.ndarray:
         """The tokens in each of a step's micro-batches, padding included: [ranks, rounds]."""

@@ -38,6 +38,8 @@ def _refusal(problem: Problem, ranking: Ranking, hardware: Hardware) -> InputErr
 
     def fits_with(key: str, value: Any) -> bool:
         data = problem.data.cut(int(value)) if key == "max_length" else problem.data
+        if key == "max_new_tokens":
+            data = data.with_shorter_replies(int(value))
         try:
             spec = replace(problem.spec, config=problem.spec.config.replace(**{key: value}))
             return Search(spec, data, hardware).anything_fits()
@@ -51,6 +53,11 @@ def _refusal(problem: Problem, ranking: Ranking, hardware: Hardware) -> InputErr
 
 def make_plan(spec: ModelSpec, data: DataShape, hardware: Hardware) -> Plan:
     """The plan that fits and is estimated fastest. If none fits, the error names the keys that would help."""
+    if data.rollouts and spec.config.strategy == "fsdp":
+        raise InputError(
+            "GRPO does not run under `strategy: fsdp`, which would gather every layer for each sampled token. "
+            "Write `strategy: ddp`, or for a model that does not fit one device `device_map` or `offload`."
+        )
     search = Search(spec, data, hardware)
     problem = search.problem
     ranking = search.run()

@@ -99,6 +99,8 @@ class Search:
     def _why_inexact(self, strategy: str) -> str | None:
         if strategy in ("fsdp", "device_map", "offload") and not self.problem.size.layers:
             return "this model has no list of decoder layers"
+        if strategy == "fsdp" and self.problem.data.rollouts:
+            return "sampling would gather every layer for each token, where device_map and offload gather none"
         if strategy == "offload" and not (self.problem.spec.shortcuts.replay or self._recomputable):
             return "this model's layers cannot be run again exactly"
         return None

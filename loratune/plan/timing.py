@@ -270,8 +270,30 @@ class Clock:
         times = self.passes(work)
         forward = self._layers * times.forward + times.head / 2
         forward_share = forward / (times.layers(self._layers, work.recomputed) + times.head)
-        scoring_passes = objective_entry(self._problem.spec.config.objective).scoring_passes
+        config = self._problem.spec.config
+        scoring_passes = objective_entry(config.objective).scoring_passes
+        if self._problem.data.rollouts and config.beta:
+            scoring_passes += 1
         return forward_backward * (1 + scoring_passes * forward_share) + self._update()
+
+    def _sampling(self, plan: Plan) -> float:
+        """For a rank to sample its share of a step's replies to their full length, as many at once as fit."""
+        problem = self._problem
+        rollouts = problem.data.rollouts
+        if rollouts is None:
+            return 0
+        groups = math.ceil(problem.spec.config.batch_size / plan.processes)
+        room = max(0, plan.spare_bytes) + plan.memory["activations"] + problem.cache_bytes()
+        rounds = math.ceil(groups / (room // problem.cache_bytes()))
+        rows = groups * rollouts.group_size / rounds
+
+        issue = _LAUNCHES * _ISSUE_SECONDS
+        cache = groups / rounds * problem.cache_bytes(1) / 2 / self.speeds.memory_bytes  # half full, on average
+        computing = self._products(rows) + cache
+        layer = computing + issue if problem.devices.on_cpu else max(computing, issue)
+        head = 2 * rows * problem.spec.vocab_size * problem.size.hidden_width / self._float_flops
+        fetching = self.fetch_seconds(plan.tiers) if plan.tiers else 0
+        return rounds * rollouts.new_tokens * max(self._layers * layer + head, fetching)
 
     def least_seconds(self, work: Work) -> float:
         """What no plan for this work can beat."""
@@ -285,4 +307,4 @@ class Clock:
             forward_backward = self._pipelined(work, self._stages(work, plan))
         else:
             forward_backward = self._unhindered(work)
-        return self._whole_step(work, forward_backward + self._spilling(work, plan))
+        return self._whole_step(work, forward_backward + self._spilling(work, plan)) + self._sampling(plan)

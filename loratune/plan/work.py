@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from loratune.model.cache_size import cache_bytes
 from loratune.model.spec import ModelSpec
 from loratune.plan.devices import Devices
 from loratune.plan.inputs import DataShape, ModelSize, Split
@@ -16,6 +17,15 @@ class Problem:
     data: DataShape
     devices: Devices
     layer_names: list[str]
+
+    def cache_bytes(self, layers: int | None = None) -> int:
+        """The keys and values that sampling one group keeps, with its logits, in this many layers or in all."""
+        rollouts = self.data.rollouts
+        if rollouts is None:
+            return 0
+        sizes = rollouts.longest_prompt, rollouts.new_tokens, rollouts.group_size
+        whole = cache_bytes(self.spec, *sizes, on_cpu=self.devices.on_cpu)
+        return whole if layers is None else whole * layers // max(1, len(self.size.layers))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import yaml
 
 from loratune import __version__
 from loratune.config import Config
+from loratune.config.functions import names_of
 from loratune.config.objectives import objective_entry
 from loratune.runs.metrics import Line
 
@@ -19,7 +20,9 @@ _RESULTS = {
     "loss": "Loss at the last step",
     "reward_accuracy": "Reward accuracy at the last step",
     "reward_margin": "Reward margin at the last step",
+    "reward": "Reward at the last step",
     "eval_loss": "Evaluation loss",
+    "eval_reward": "Evaluation reward",
     "eval_reward_accuracy": "Evaluation reward accuracy",
     "eval_reward_margin": "Evaluation reward margin",
     "eval_reward_chosen": "Evaluation reward, chosen replies",
@@ -63,12 +66,15 @@ def _usage(config: Config, base: str | None, auto_class: str) -> str:
 
 def _training(config: Config, metrics: Line) -> str:
     rows: dict[str, object] = {}
-    for key, label in _RESULTS.items():
+    generated = {f"eval_{name}": f"Evaluation `{name}`" for name in names_of(config.metrics or ())}
+    for key, label in (_RESULTS | generated).items():
         value = metrics.get(key)
         if value is not None:
             rows[label] = round(value, 4)
     keys = ["objective", *objective_entry(config.objective).keys, *_SETTINGS.split()]
     rows |= {f"`{key}`": getattr(config, key) for key in keys}
+    if config.rewards:
+        rows["`rewards`"] = ", ".join(f"`{name}`" for name in names_of(config.rewards))  # without their files
     table = "".join(f"| {name} | {value} |\n" for name, value in rows.items() if value is not None)
     return f"\n## Training\n\n| | |\n|---|---|\n{table}"
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 from loratune.config import Config
+from loratune.config.functions import names_of
 from loratune.config.objectives import ALL_OBJECTIVE_KEYS
 from loratune.errors import InputError
 from loratune.runs.history import read_history, series, step_of_line
@@ -23,11 +25,13 @@ _CONTENTS = {
     "adapter": "first adapter",
     "data": "training tokens",
     "evaluation data": "evaluation tokens",
+    "rewards": "rewards' code",
 }
 # Measures of how a step ran. Any other is a result.
 _OF_THE_STEP = "grad_norm learning_rate tokens target_tokens seconds tokens_per_second peak_memory_bytes"
 # Keys that change what the loss means, and not only how low it gets.
 _LOSS_KEYS = ("objective", *ALL_OBJECTIVE_KEYS)
+_REWARD_KEYS = ("rewards", "reward_weights", "max_new_tokens", "temperature")  # the same, of a mean reward
 _ABSENT = "-"
 
 
@@ -49,6 +53,13 @@ class Run:
     def final(self) -> dict[str, float]:
         """Each result's last finite value."""
         return {name: curve[max(curve)] for name, curve in self.curves.items() if name not in _OF_THE_STEP.split()}
+
+    @property
+    def best(self) -> dict[str, float]:
+        """The highest evaluation by the reward, by each of `metrics`, and by `metric_for_best_model`."""
+        generated = names_of(cast(list[str], self.config["metrics"] or []))
+        names = [f"eval_{name}" for name in ("reward", *generated)] + [str(self.config["metric_for_best_model"])]
+        return {name: max(self.curves[name].values()) for name in names if name in self.curves and name != "eval_loss"}
 
     @property
     def best_step(self) -> int | None:
@@ -132,7 +143,17 @@ class Comparison:
 
     @property
     def _differing_loss_keys(self) -> list[str]:
-        return [key for key in self.differing_keys if key in _LOSS_KEYS]
+        if not self._are_rewarded:
+            return [key for key in self.differing_keys if key in _LOSS_KEYS]
+        keys = [key for key in self.differing_keys if key in _REWARD_KEYS]
+        if _differ([run.record.contents.get("rewards") for run in self.runs]):
+            keys.append(_CONTENTS["rewards"])
+        return keys
+
+    @property
+    def _are_rewarded(self) -> bool:
+        """Then an evaluation's loss is minus its mean reward."""
+        return all(run.config["rewards"] for run in self.runs)
 
     @property
     def best_run(self) -> Run | None:
@@ -147,6 +168,9 @@ class Comparison:
         best = self.best_run
         if best is None:
             return None
+        if self._are_rewarded:
+            reward = max(best.curves["eval_reward"].values())
+            return f"The highest evaluation reward is {reward:.4f}, in {best.name} at step {best.best_step:,}."
         return f"The lowest evaluation loss is {best.best_loss:.4f}, in {best.name} at step {best.best_step:,}."
 
     @property
@@ -184,6 +208,8 @@ class Comparison:
         if any(run.best_loss is not None for run in runs):
             rows["best eval_loss"] = [_figure(run.best_loss, ".4f") for run in runs]
             rows["best step"] = [_figure(run.best_step, ",") for run in runs]
+        for name in dict.fromkeys(name for run in runs for name in run.best):
+            rows[f"best {name}"] = [_figure(run.best.get(name), ".4f") for run in runs]
         rows["time in steps"] = [str(timedelta(seconds=round(run.seconds))) for run in runs]
         rows["tokens a second"] = [_figure(run.tokens_per_second, ",.0f") for run in runs]
         rows["peak memory"] = [format_size(run.peak_memory_bytes) if run.steps else _ABSENT for run in runs]
@@ -212,6 +238,7 @@ class Comparison:
             "config": {key: run.config.get(key) for key in self.differing_keys},
             "digests": run.record.contents,
             "final": run.final,
+            "best": run.best,
             "best_eval_loss": run.best_loss,
             "best_step": run.best_step,
             "seconds": run.seconds,

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Protocol
 
 from loratune.config import Config
+from loratune.config.functions import names_of
+from loratune.report.no_signal import NoSignal
 from loratune.report.page import write_report
 from loratune.report.progress import make_progress
 from loratune.report.trackers import Tracker
@@ -60,6 +62,8 @@ class ReportRefresher:
 
 
 def make_observers(config: Config, run_dir: Path) -> list[Observer]:
-    """The progress display, the report, and the config's trackers."""
+    """The progress display, the report, the warning of rewards that teach nothing, and the config's trackers."""
     trackers = [Tracker(name, config, run_dir) for name in dict.fromkeys(config.report_to)]
-    return [make_progress(run_dir), ReportRefresher(run_dir), *trackers]
+    progress = make_progress(run_dir)
+    progress.metric_names = names_of(config.metrics or ())
+    return [progress, ReportRefresher(run_dir), NoSignal(), *trackers]

@@ -9,7 +9,7 @@ import jinja2
 from loratune.config import read_yaml
 from loratune.plan.plan import Plan
 from loratune.report.plots import plot
-from loratune.runs.history import read_history, read_samples, series, step_of_line
+from loratune.runs.history import read_groups, read_history, read_samples, series, step_of_line
 from loratune.runs.metrics import Line
 from loratune.runs.record import RunRecord, read_record
 from loratune.runs.written import WrittenFiles
@@ -17,6 +17,8 @@ from loratune.system.sizes import GB
 from loratune.system.terminal import printable
 
 _PLOTS = {
+    "reward": "Reward",
+    "eval_reward": "Evaluation reward",
     "loss": "Loss",
     "eval_loss": "Evaluation loss",
     "grad_norm": "Gradient norm, before clipping",
@@ -32,10 +34,14 @@ def _headline(lines: list[Line], values: dict[str, dict[int, float]]) -> dict[st
     skipped = sum(bool(line.get("skipped")) for line in lines)
     if skipped:
         figures["Skipped steps"] = f"{skipped:,}"
-    if "loss" in values:
-        last = max(values["loss"])
-        figures["Last loss"] = f"{values['loss'][last]:.4f}"
-    if "eval_loss" in values:
+    name = "reward" if "reward" in values else "loss"
+    if name in values:
+        figures[f"Last {name}"] = f"{values[name][max(values[name])]:.4f}"
+    if "eval_reward" in values:
+        rewards = values["eval_reward"]
+        best = max(rewards, key=rewards.__getitem__)
+        figures[f"Best evaluation reward, step {best:,}"] = f"{rewards[best]:.4f}"
+    elif "eval_loss" in values:
         losses = values["eval_loss"]
         best = min(losses, key=losses.__getitem__)
         figures[f"Best evaluation loss, step {best:,}"] = f"{losses[best]:.4f}"
@@ -50,6 +56,8 @@ def _plots(values: dict[str, dict[int, float]]) -> dict[str, str]:
     """By title. An objective's own metrics follow the usual ones, under their names."""
     memory = {step: size / GB for step, size in values.get("peak_memory_bytes", {}).items()}
     values = values | {"peak_memory_bytes": memory}
+    if "eval_reward" in values:
+        values.pop("eval_loss", None)  # it is minus that
     titles = _PLOTS | {name: name for name in values if name not in (*_PLOTS, *_NOT_PLOTTED)}
     return {title: plot({title: values[name]}) for name, title in titles.items() if values.get(name)}
 
@@ -71,5 +79,6 @@ def write_report(run_dir: Path) -> None:
         plan=_plan_rows(run_dir / "plan.json"),
         data={name: counts for name, counts in record.data.items() if counts},
         samples=read_samples(run_dir),
+        groups=read_groups(run_dir),
     )
     WrittenFiles(run_dir).write("report.html", page)

@@ -82,4 +82,7 @@ def plot(
 
 
 def loss_plot(series: dict[str, dict[int, float]]) -> str:
+    """Or the reward, in a run that has one: its loss says nothing."""
+    if "reward" in series:
+        return plot({"reward": series["reward"], "evaluation reward": series.get("eval_reward", {})})
     return plot({"loss": series.get("loss", {}), "evaluation loss": series.get("eval_loss", {})})

@@ -20,7 +20,7 @@ from loratune.system.terminal import log
 
 def _rewards(metrics: Metrics) -> list[str]:
     """The objective's headline metrics, if it has them."""
-    labels = {"reward_accuracy": "accuracy {:.0%}", "reward_margin": "margin {:.3f}"}
+    labels = {"reward": "reward {:.3f}", "reward_accuracy": "accuracy {:.0%}", "reward_margin": "margin {:.3f}"}
     return [label.format(metrics.of_objective[name]) for name, label in labels.items() if name in metrics.of_objective]
 
 
@@ -34,6 +34,7 @@ class Lines:
         self.recent: deque[StepMetrics] = deque(maxlen=20)
         self.eval_loss: float | None = None
         self.due = -math.inf
+        self.metric_names: list[str] = []  # of the config's `metrics`
 
     def status(self) -> str:
         if not self.recent:
@@ -73,7 +74,9 @@ class Lines:
 
     def show_evaluation(self, metrics: EvaluationMetrics) -> None:
         loss = "not finite" if self.eval_loss is None else f"{self.eval_loss:.4f}"
-        log.info(", ".join([f"Step {metrics.step}/{self.total}: evaluation loss {loss}", *_rewards(metrics)]))
+        named = [name for name in self.metric_names if name in metrics.of_objective]
+        figures = [*_rewards(metrics), *(f"{name} {metrics.of_objective[name]:.3f}" for name in named)]
+        log.info(", ".join([f"Step {metrics.step}/{self.total}: evaluation loss {loss}", *figures]))
 
     def close(self) -> None:
         """Lines hold nothing open."""

@@ -16,7 +16,7 @@ from loratune.errors import InputError, RunError
 from loratune.model.adapters import CONFIG_FILE, WEIGHTS_FILE
 from loratune.plan import Plan
 from loratune.runs.checkpoints import Checkpoints, read_state
-from loratune.runs.history import METRICS_FILE, SAMPLES_FILE, Sample, latest, read_history, step_of_line
+from loratune.runs.history import GROUPS_FILE, METRICS_FILE, SAMPLES_FILE, Sample, latest, read_history, step_of_line
 from loratune.runs.locations import input_paths
 from loratune.runs.metrics import Metrics
 from loratune.runs.record import RECORD_FILE, Best, Extension, RunRecord, read_record, write_record
@@ -31,7 +31,7 @@ SETTINGS_FILE = "loratune.yaml"
 PREDICTIONS_FILE = "predictions.jsonl"
 TRACE_FILE = "trace.json"
 _RESULT_FILES = (WEIGHTS_FILE, CONFIG_FILE, "README.md")  # with the tokenizer's
-_PROGRESS_FILES = (SETTINGS_FILE, "plan.json", METRICS_FILE, "report.html", SAMPLES_FILE)
+_PROGRESS_FILES = (SETTINGS_FILE, "plan.json", METRICS_FILE, "report.html", SAMPLES_FILE, GROUPS_FILE)
 
 
 @contextmanager

@@ -3,13 +3,14 @@
 import json
 import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from loratune.runs.metrics import Line
 
 METRICS_FILE = "metrics.jsonl"
 SAMPLES_FILE = "samples.json"
+GROUPS_FILE = "rewarded_replies.json"
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,38 @@ def read_samples(run_dir: Path) -> list[Sample]:
     try:
         return [Sample(**values) for values in json.loads((run_dir / SAMPLES_FILE).read_bytes())]
     except (OSError, ValueError, TypeError):  # there are none, or the file is the user's own
+        return []
+
+
+@dataclass(frozen=True)
+class RewardedReply:
+    text: str
+    reward: float | None  # the weighted sum
+    scores: dict[str, float | None]  # by function
+    extras: dict[str, str]  # what the functions gave `log_extra`
+
+
+@dataclass(frozen=True)
+class RewardedGroup:
+    """The replies that a step sampled for one prompt."""
+
+    step: int
+    origin: str  # the prompt's row
+    prompt: str
+    replies: list[RewardedReply]
+
+
+def groups_as_json(groups: list[RewardedGroup]) -> str:
+    return json.dumps([asdict(group) for group in groups], indent=2) + "\n"
+
+
+def read_groups(run_dir: Path) -> list[RewardedGroup]:
+    try:
+        return [
+            RewardedGroup(**group | {"replies": [RewardedReply(**reply) for reply in group["replies"]]})
+            for group in json.loads((run_dir / GROUPS_FILE).read_bytes())
+        ]
+    except (OSError, ValueError, TypeError, KeyError):  # there are none, or the file is the user's own
         return []
 
 

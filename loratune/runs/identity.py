@@ -4,6 +4,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 from loratune.config import Config
+from loratune.config.functions import without_place
 from loratune.errors import InputError
 from loratune.model.adapters import WEIGHTS_FILE
 from loratune.runs.checkpoints import Checkpoints
@@ -14,7 +15,7 @@ from loratune.runs.record import RunRecord, read_record
 _FREE_KEYS = (
     "trust_remote_code strategy devices max_memory max_host_memory offload_dir micro_batch_tokens output_dir "
     "save_steps eval_steps save_total_limit overwrite sample_replies report_to hub_model_id profile "
-    "max_steps num_train_epochs"
+    "max_steps num_train_epochs metrics"
 )
 # These are compared by what they lead to, so that files may move. They are shown when that differs.
 _CONTENT_KEYS = {
@@ -52,6 +53,9 @@ def differences(stored: RunRecord, wanted: RunRecord, run_dir: Path) -> list[str
         exempt += ["target_modules", "freeze_experts"]  # the adapter's own, however they are spelt
     if now["early_stopping_patience"] or now["load_best_model_at_end"]:
         exempt.remove("eval_steps")  # evaluations then decide the result
+    rewards_before, rewards_now = ([without_place(entry) for entry in own["rewards"] or ()] for own in (before, now))
+    if rewards_before == rewards_now:
+        exempt.append("rewards")
     found = [text for key, text in changed.items() if key not in exempt]
 
     for name, keys in _CONTENT_KEYS.items():

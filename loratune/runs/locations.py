@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from loratune.config import Config
+from loratune.config.functions import FUNCTION_KEYS, in_file
 from loratune.runs.record import Place, RunRecord
 
 _DATA_KEYS = ("dataset", "eval_dataset")
@@ -43,6 +44,11 @@ def _found(typed: str, key: str, place: Place, run_dir: Path) -> str:
     return typed if os.path.abspath(typed) == found else found
 
 
+def _function_found(entry: str, key: str, place: Place, run_dir: Path) -> str:
+    located = in_file(entry)
+    return f"{_found(located.path, key, place, run_dir)}:{located.function}" if located else entry
+
+
 def relocated(settings: dict[str, Any], record: RunRecord, run_dir: Path) -> dict[str, Any]:
     """The settings, with paths that are right from the present working directory. `run_dir` is absolute."""
     place = record.place or _inferred_place(record, run_dir)
@@ -53,6 +59,9 @@ def relocated(settings: dict[str, Any], record: RunRecord, run_dir: Path) -> dic
             changes[key] = _found(value, key, place, run_dir)
         elif isinstance(value, list):
             changes[key] = [_found(str(item), key, place, run_dir) for item in value]
+    for key in FUNCTION_KEYS:
+        if isinstance(settings.get(key), list):
+            changes[key] = [_function_found(str(entry), key, place, run_dir) for entry in settings[key]]
     return settings | changes
 
 

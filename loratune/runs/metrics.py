@@ -5,6 +5,9 @@ from dataclasses import asdict, dataclass, field
 # As JSON has it, and as `on_step` gets it. None stands for a value that is not finite.
 Line = dict[str, float | None]
 
+CUT_SHARE = "cut_share"  # of sampled replies, those that reached `max_new_tokens`
+NO_SIGNAL_SHARE = "no_signal_share"  # of their groups, those whose rewards are all equal
+
 
 @dataclass(frozen=True)
 class Started:

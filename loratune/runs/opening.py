@@ -37,8 +37,8 @@ def _without(settings: dict[str, Any], keys: str) -> dict[str, Any]:
 def _for_objective(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Leave out what belongs to the run's objective, where another may follow it."""
     own = settings.get("objective", "sft")
-    if overrides.get("objective", own) != own:
-        return _without(settings, _OF_THE_OBJECTIVE)
+    if overrides.get("objective", "grpo" if overrides.get("rewards") else own) != own:
+        return _without(settings, f"objective {_OF_THE_OBJECTIVE}")
     if own == "sft":  # pairs may come next, with their own default rate
         has_default_rate = settings.get("learning_rate") == Config.model_fields["learning_rate"].default
         return _without(settings, "objective learning_rate" if has_default_rate else "objective")

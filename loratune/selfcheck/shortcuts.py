@@ -206,7 +206,7 @@ def check_architecture(spec: ModelSpec) -> Verdict:
     except NoTinyModel as error:  # not cached, since the cause may pass
         return _without_tiny_model(spec, error)
     threshold = rope_threshold(spec.text_config)
-    if not shortcuts.one_at_a_time and threshold and spec.max_length > threshold:
+    if not shortcuts.one_at_a_time and threshold and spec.longest_sequence > threshold:
         cause = f"past {threshold} tokens this model's RoPE depends on the longest example that is running"
         lost = [name for name in ("packing", "padding") if getattr(shortcuts, name)]
         notes = [*notes, *(f"{_OFF[name]}: {cause}. Lower max_length to batch them." for name in lost)]

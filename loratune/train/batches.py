@@ -34,15 +34,17 @@ def wanted_sequences(data: Examples) -> list[int]:
 
 def own_share(model: PlacedModel, step: Step) -> list[list[int]]:
     """This rank's micro-batches, each as places in `step.sequences`. An example's sequences stay together."""
+    shortcuts = model.network.shortcuts
+    # Such a model is refused pairs, and a sampled reply's loss needs none of the others.
+    examples = [[sequence] for sequence in step.sequences] if shortcuts.one_at_a_time else step.examples
     places = []
     start = 0
-    for example in step.examples:
+    for example in examples:
         places.append(range(start, start + len(example)))
         start += len(example)
 
-    shortcuts = model.network.shortcuts
     lengths = []
-    for example in step.examples:
+    for example in examples:
         own = [len(sequence.input_ids) for sequence in example]
         lengths.append(len(own) * max(own) if shortcuts.pads else sum(own))
     budget = 1 if shortcuts.one_at_a_time else model.plan.micro_batch_tokens
@@ -69,7 +71,7 @@ def micro_batches(model: PlacedModel, step: Step, dropout_seed: tuple[int, ...] 
         members = [sequences[place] for place in places]
         batch = pad(members, seed) if network.shortcuts.pads else pack(members, seed, share_prefix)
         extras = {name: _joined(values, places) for name, values in step.extras.items() if places}
-        batches.append(replace(batch, extras=extras))
+        batches.append(replace(batch, extras=extras, temperature=step.temperature))
     return batches
 
 
@@ -94,6 +96,8 @@ class LossSums:
 
     def over_all_ranks(self) -> Tensor:
         """The loss, then each metric: [1 + metrics]."""
+        if not self._sums:  # the objective left every example out, as it then did on every rank
+            return torch.zeros(1 + len(self._objective.metric_names), device=self._model.network.device)
         return self._model.group.sum(torch.stack(self._sums).sum(dim=0))
 
 

@@ -1,22 +1,32 @@
-"""The loss on a set of examples, each counted once."""
+"""How good the weights are on a set of examples, each counted once: the loss or the reward, and `metrics`."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from loratune.config import resolve_objective
+from loratune.config import Config, resolve_objective
+from loratune.config.functions import names_of
 from loratune.data import Examples
+from loratune.errors import InputError
+from loratune.generate.predictions import predict, reply_limit
+from loratune.generate.stops import Stops
 from loratune.objectives import make_objective
+from loratune.objectives.rewards.scores import Replies, Score, Scores
 from loratune.placement.placed import PlacedModel
+from loratune.runs.metrics import CUT_SHARE, NO_SIGNAL_SHARE
 from loratune.train.batches import LossSums, loss_and_metrics, micro_batches, wanted_sequences
 from loratune.train.feed import Feed
+from loratune.train.rollouts import Groups, reward_metrics, sample_groups, shared_out, token_ids
+
+_SAMPLING_STEP = 0  # every evaluation draws the same random numbers, so that two differ only by their weights
+_OF_REWARDS = ("reward", "reward_std", "completion_length", CUT_SHARE, NO_SIGNAL_SHARE)
 
 
 @dataclass(frozen=True)
 class Evaluation:
     loss: float
-    metrics: dict[str, float]  # the objective's own
+    metrics: dict[str, float]  # the objective's own, and the config's
 
 
 def evaluate(feed: Feed) -> Evaluation:
@@ -36,6 +46,62 @@ def evaluate(feed: Feed) -> Evaluation:
         totals += sums.over_all_ranks().tolist()
         normalizer += feed.objective.normalizer(step)
     return Evaluation(*loss_and_metrics(feed.objective, totals.tolist(), normalizer))
+
+
+def reward_evaluation(config: Config, groups: Groups, rewards: Scores) -> Evaluation:
+    """GRPO's loss only carries a gradient, and its value says nothing. What it lowers is minus the mean reward."""
+    metrics = reward_metrics(config, groups, rewards)
+    return Evaluation(0 - metrics.get("reward", math.nan), metrics)
+
+
+def sampled_groups(
+    model: PlacedModel, stops: Stops, examples: Examples, max_new_tokens: int, compare: bool = False
+) -> dict[str, Groups]:
+    """Replies to every prompt, under "". With `compare`, the base model's too, under "base_"."""
+    config = model.network.spec.config.replace(max_new_tokens=max_new_tokens)
+    indices = range(len(examples))
+    groups = {"": sample_groups(model, config, stops, examples, indices, _SAMPLING_STEP)}
+    if compare:
+        with model.network.without_adapters():
+            groups["base_"] = sample_groups(model, config, stops, examples, indices, _SAMPLING_STEP)
+    return groups
+
+
+def check_metric_names(config: Config) -> None:
+    """Refuse a function of `metrics` whose mean would stand in place of another figure."""
+    objectives = ["dpo", "sft"] if config.objective == "auto" else [config.objective]
+    taken = {"loss", "eval_loss", "perplexity", "cut_replies", *(_OF_REWARDS if config.rewards else ())}
+    for objective in objectives:
+        taken.update(make_objective(config.replace(objective=objective)).metric_names)
+    for name in names_of(config.metrics or ()):
+        if name in taken:
+            raise InputError(f"`metrics` has a function called `{name}`, as a figure of loratune's is. Rename it.")
+
+
+def _greedy_replies(feed: Feed) -> dict[int, list[list[int]]]:
+    """One for each row."""
+    data = feed.data
+    limit = reply_limit(feed.model.network.spec.config, data)
+
+    def replies(indices: list[int]) -> dict[int, list[list[int]]]:
+        predictions = predict(feed.model, feed.tokenizer, data, indices, limit, compare=False)
+        return {each.index: [each.tuned.ids] for each in predictions}
+
+    return shared_out(feed.model, data.last_of_each_row(wanted_sequences(data)), replies)
+
+
+def evaluate_in_training(feed: Feed, score: Score, step: int) -> Evaluation:
+    """All that a run's evaluation reports, after this many steps."""
+    config = feed.model.network.spec.config
+    if feed.data.is_prompts:
+        groups = sampled_groups(feed.model, Stops.of(feed.tokenizer), feed.data, config.max_new_tokens)[""]
+        result = reward_evaluation(config, groups, score(Replies("rewards", token_ids(groups), step)))
+    else:
+        result = evaluate(feed)
+    if not config.metrics:
+        return result
+    generated = score(Replies("metrics", _greedy_replies(feed), step))
+    return Evaluation(result.loss, result.metrics | generated.means())
 
 
 def _scores(feed: Feed) -> dict[str, float]:

@@ -3,20 +3,27 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from loratune.data import Examples
+from loratune.data import Examples, load_tokenizer
 from loratune.model.batch import target_count
 from loratune.objectives import Objective, Step
 from loratune.objectives.protocol import DESIRABLE, REFERENCE
 from loratune.placement.placed import PlacedModel
 from loratune.train.batches import example_count, micro_batches, own_share, sequences_of
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 class Feed:
     """Serves one data set to one model. It is also the `Model` that the objective may ask before a step."""
+
+    length_keys = "`max_length`"  # that make an example shorter
 
     def __init__(self, model: PlacedModel, objective: Objective, data: Examples) -> None:
         self.model = model
@@ -28,8 +35,15 @@ class Feed:
         # Each sequence's log-probability as the run began, and NaN until a step needs it. Checkpoints keep it.
         self.reference = np.full(len(data) if objective.needs_reference else 0, np.nan, dtype=np.float32)
 
-    def step(self, examples: Sequence[int]) -> Step:
-        """These examples of the data, with all that the objective's loss will read."""
+    @cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        """The run's, for generating replies to the data. Without one the run was refused."""
+        tokenizer = load_tokenizer(self.model.network.spec.config)
+        assert tokenizer is not None
+        return tokenizer
+
+    def step(self, examples: Sequence[int], number: int = 0) -> Step:
+        """These examples of the data, with all that the objective's loss will read. `number` is the step's."""
         places = sequences_of(examples, self.objective)
         step = self._read(places)
         if self.data.desirable is not None:
@@ -37,6 +51,10 @@ class Feed:
         if self.objective.needs_reference:
             step = replace(step, extras={**step.extras, REFERENCE: self._reference_of(places)})
         return self.objective.prepare(step, self)
+
+    def lengths(self, examples: Sequence[int]) -> np.ndarray:
+        """The most tokens that each of these examples has in a step."""
+        return self.data.lengths[sequences_of(examples, self.objective)].sum(axis=1)
 
     def _read(self, places: np.ndarray) -> Step:
         return Step([[self.data[place] for place in example] for example in places.tolist()])

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from loratune.data import Examples
 from loratune.model.spec import ModelSpec
+from loratune.objectives.rewards.scores import Replies, Score, Scores
 from loratune.placement import Group
 from loratune.placement.placed import PlacedModel, placed
 from loratune.plan import Plan
@@ -34,6 +35,10 @@ class Job:
     lends_after_evaluations: bool = False
 
 
+def _no_functions(replies: Replies) -> Scores:
+    raise NotImplementedError("this caller has no functions to score replies with")
+
+
 @dataclass(frozen=True)
 class Caller:
     """The way back to the user's process, which may be this one."""
@@ -42,6 +47,7 @@ class Caller:
     wants_stop: Callable[[], int]  # a signal's number, or 0
     # Between two steps, lends the model to the user's process: it gets a way to run tasks, until the call returns.
     lend: Callable[[RunTask], None] = lambda run_task: None
+    score: Score = _no_functions  # with the user's functions, which never leave that process
 
 
 def loaded(job: Job, group: Group) -> AbstractContextManager[PlacedModel]:

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from loratune.config.schema import Interval
 from loratune.data.steps import Steps
-from loratune.errors import RunError, Stopped
+from loratune.errors import RunError, ScoringError, Stopped
 from loratune.model.adapters import WEIGHTS_FILE, named_adapters, with_current_names
 from loratune.objectives import make_objective
+from loratune.objectives.rewards.scores import Replies, Scores
 from loratune.placement import Group
 from loratune.placement.memory import peak_bytes
 from loratune.placement.placed import PlacedModel
@@ -28,10 +29,10 @@ from loratune.system.files import sync
 from loratune.system.internals import empty_pinned_cache
 from loratune.system.terminal import log
 from loratune.train.batches import sequences_of
-from loratune.train.evaluation import evaluate
-from loratune.train.feed import Feed
+from loratune.train.evaluation import evaluate_in_training
 from loratune.train.job import Caller, Job, loaded
 from loratune.train.lending import lend
+from loratune.train.rollouts import make_feed
 from loratune.train.samples import sample_replies
 from loratune.train.selection import is_out_of_patience, note_evaluation
 from loratune.train.step import FIRST_FP16_SCALE, Stepper
@@ -55,9 +56,9 @@ class Loop:
         self.examples = job.examples
         self.folder = RunFolder(Path(self.config.output_dir))
         self.objective = make_objective(self.config)
-        self.feeds = {"training": Feed(model, self.objective, job.examples)}
+        self.feeds = {"training": make_feed(model, self.objective, job.examples, self._score)}
         if job.evaluation is not None:
-            self.feeds["evaluation"] = Feed(model, self.objective, job.evaluation)
+            self.feeds["evaluation"] = make_feed(model, self.objective, job.evaluation, self._score)
         self.steps = Steps(self.config, self.feeds["training"].count)
         self.stepper = Stepper(self.feeds["training"])
         self.updater = self.stepper.updater
@@ -110,11 +111,22 @@ class Loop:
         if lend(self.model, self.caller):
             self._end_here()
 
+    def _score(self, replies: Replies) -> Scores:
+        return self.group.from_first(lambda: self.caller.score(replies))
+
+    def _save_before_this_step(self) -> None:
+        """It failed before it changed a weight, so all the steps before it can be kept."""
+        self.state.step -= 1
+        if self.state.step and self.state.step not in self.folder.checkpoints.steps():
+            self._save()
+
     def _step(self, step: int) -> StepMetrics:
-        examples = self.steps.examples(step)
-        sequences = sequences_of(examples, self.objective)
         rate = learning_rate(self.config, step, self.steps.total)
-        result = self.stepper.take(self.state, examples, rate)
+        try:
+            result = self.stepper.take(self.state, self.steps.examples(step), rate)
+        except ScoringError:
+            self.group.from_first(self._save_before_this_step)
+            raise
         began = self._step_ended
         self._step_ended = time.perf_counter()
         metrics = StepMetrics(
@@ -122,8 +134,8 @@ class Loop:
             loss=result.loss,
             grad_norm=result.grad_norm,
             learning_rate=rate,
-            tokens=int(self.examples.lengths[sequences].sum()),
-            target_tokens=int(self.examples.target_counts[sequences].sum()),
+            tokens=result.tokens,
+            target_tokens=result.target_tokens,
             seconds=self._step_ended - began,
             of_objective=result.metrics,
         )
@@ -150,7 +162,7 @@ class Loop:
     def _evaluate(self) -> None:
         if self.job.evaluation is None:
             return
-        result = evaluate(self.feeds["evaluation"])
+        result = evaluate_in_training(self.feeds["evaluation"], self._score, self.state.step)
         loss = result.loss if math.isfinite(result.loss) else None
         metrics = EvaluationMetrics(self.state.step, loss, result.metrics)
         self._record(metrics)

@@ -83,6 +83,8 @@ class Preparation:
         ids = tuple(new_token_ids(self.tokenizer, config))
         spec = ModelSpec(config, model_config, remote_code, new_token_ids=ids)
         self.config = config.replace(max_length=spec.max_length)
+        if config.rewards:  # they settle the objective, with no look at the rows
+            self.config = resolve_objective(self.config, rows_are_pairs=False)
         self.unplaced = replace(spec, config=self.config)
 
     @property
@@ -116,15 +118,21 @@ class Preparation:
             )
         return first.location
 
+    def _longest_row(self, config: Config) -> int:
+        spec = replace(self.unplaced, config=config)
+        return spec.longest_prompt if config.rewards else spec.max_length
+
     def _examples(self, config: Config) -> tuple[Examples, Examples | None]:
-        max_length = replace(self.unplaced, config=config).max_length
-        return prepare(config, self.tokenizer, vocab_size=self.unplaced.vocab_size, max_length=max_length)
+        vocab_size = self.unplaced.vocab_size
+        return prepare(config, self.tokenizer, vocab_size=vocab_size, max_length=self._longest_row(config))
 
     def evaluation_examples(self, dataset: Any, limit: int | None) -> Examples:
         """At most `limit` examples of `dataset`, or with None of the config's own evaluation set."""
         config = self.config.replace(max_eval_examples=limit)
-        spec = self.unplaced
-        return prepare_eval(config, self.tokenizer, dataset, vocab_size=spec.vocab_size, max_length=spec.max_length)
+        vocab_size = self.unplaced.vocab_size
+        return prepare_eval(
+            config, self.tokenizer, dataset, vocab_size=vocab_size, max_length=self._longest_row(config)
+        )
 
     def check_held_out(self, record: RunRecord) -> None:
         """Refuse if `eval_fraction` would now hold out other rows than it did in that run."""
@@ -165,14 +173,21 @@ class Preparation:
         spec = replace(self.unplaced, config=config, dtype=dtype, storage_dtype=storage_dtype)
         shortcuts, notes = check_architecture(spec)
         spec = replace(spec, shortcuts=shortcuts)
-        if data and data.sequences_per_example > 1 and shortcuts.one_at_a_time:
+        longest_row = self._longest_row(config)
+        shape = data or DataShape.of_full_rows(config, longest_row)
+        if shape.rollouts and shortcuts.one_at_a_time:
+            shape = shape.apart()
+        elif data and data.sequences_per_example > 1 and shortcuts.one_at_a_time:
             raise InputError(
                 f"{config.model} runs one sequence at a time, and a pair's two must run together. Write each reply "
                 "as a row with a `label`, and train with `objective: kto`."
             )
-        plan = make_plan(spec, data or DataShape.of_full_rows(config, spec.max_length), hardware)
+        plan = make_plan(spec, shape, hardware)
         if data is None:
-            notes = [*notes, f"With no data set, every example is taken to have {spec.max_length:,} tokens."]
+            noun = "prompt" if shape.rollouts else "example"
+            notes = [*notes, f"With no data set, every {noun} is taken to have {longest_row:,} tokens."]
+        if shape.rollouts:
+            notes = [*notes, f"Memory and time are for replies that all reach {config.max_new_tokens:,} tokens."]
         kernels = known_verdicts(torch.device(plan.devices[0]), DTYPES[dtype], spec.quantization)
         return spec, replace(plan, notes=notes + plan.notes, kernels=kernels)
 

@@ -36,4 +36,4 @@ def sample_replies(job: Job, model: PlacedModel, training_seconds: float) -> lis
     except Exception as error:  # the run is saved already, and must not fail over its report
         log.warning(f"The report has no sample replies, since generating failed: {error}")
         return []
-    return [Sample(each.prompt, each.expected, str(each.base), str(each.tuned)) for each in predictions]
+    return [Sample(each.prompt, each.expected or "", str(each.base), str(each.tuned)) for each in predictions]

@@ -3,6 +3,7 @@
 import math
 
 from loratune.config import Config
+from loratune.config.functions import names_of
 from loratune.data import Examples
 from loratune.errors import InputError
 from loratune.objectives import make_objective
@@ -15,11 +16,15 @@ _LOSS = "eval_loss"
 
 def _metric_names(config: Config, evaluation: Examples) -> list[str]:
     """What an evaluation of these examples will report."""
+    generated = names_of(config.metrics or ())
+    if evaluation.is_prompts:
+        own = ["reward", *(f"rewards/{name}" for name in names_of(config.rewards or ()))]
+        return [_LOSS, *(f"eval_{name}" for name in (*own, *generated))]
     objective = make_objective(config)
     means = dict.fromkeys(objective.metric_names, 0.0)
     if evaluation.desirable is not None:  # a side that has no rows has no metrics
         means[DESIRABLE] = float(evaluation.desirable.mean())
-    return [_LOSS, *(f"eval_{name}" for name in objective.summary(means))]
+    return [_LOSS, *(f"eval_{name}" for name in (*objective.summary(means), *generated))]
 
 
 def check_selection(config: Config, evaluation: Examples | None) -> None:
@@ -53,7 +58,7 @@ def _is_best_so_far(state: State, name: str, value: float) -> bool:
 def note_evaluation(state: State, config: Config, metrics: EvaluationMetrics) -> None:
     """The loss is better lower, and any other metric higher. A tie is no better, nor is a value that is not finite."""
     name = config.metric_for_best_model
-    value = metrics.to_line()[name]
+    value = metrics.to_line().get(name)
     if metrics.loss is None or value is None or not math.isfinite(value) or not _is_best_so_far(state, name, value):
         state.evaluations_since_best += 1
         return

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from loratune.errors import OutOfMemory, RunError
+from loratune.errors import LoratuneError, OutOfMemory, RunError
 from loratune.model.adapters import named_adapters
-from loratune.model.batch import Batch
+from loratune.model.batch import Batch, target_count
 from loratune.placement.memory import is_out_of_memory
 from loratune.runs.checkpoints import State
 from loratune.system.terminal import log
@@ -27,6 +27,8 @@ class StepResult:
     loss: float
     grad_norm: float  # before clipping
     metrics: dict[str, float]  # the objective's own
+    tokens: int
+    target_tokens: int
 
     @property
     def is_finite(self) -> bool:
@@ -80,7 +82,7 @@ class Stepper:
 
     def _gradient(self, state: State, examples: list[int]) -> StepResult:
         """Leaves the gradient of the step's loss on the adapters, times the loss scale."""
-        step = self._feed.step(examples)
+        step = self._feed.step(examples, state.step)
         batches = micro_batches(self._model, step, dropout_seed=(self._spec.config.seed, state.step))
         normalizer = self._objective.normalizer(step)
         sums = LossSums(self._model, self._objective)
@@ -89,14 +91,17 @@ class Stepper:
             return sums.add(logprobs, batch) * (state.loss_scale / normalizer)
 
         self.updater.zero()
-        with self._model.network.adapters_cast():
-            self._model.placement.forward_backward(batches, scaled_loss)
+        if batches:
+            with self._model.network.adapters_cast():
+                self._model.placement.forward_backward(batches, scaled_loss)
 
         totals = sums.over_all_ranks()
         norm = self.updater.gradient_norm().to(totals.device) / state.loss_scale
         grad_norm, *summed = torch.cat([norm[None], totals]).tolist()  # a supervised step's one wait for the device
         loss, metrics = loss_and_metrics(self._objective, summed, normalizer)
-        return StepResult(loss, grad_norm, metrics)
+        sequences = [*step.sequences, *step.left_out]
+        tokens = sum(len(sequence.input_ids) for sequence in sequences)
+        return StepResult(loss, grad_norm, step.metrics | metrics, tokens, sum(map(target_count, sequences)))
 
     def _gradient_in_memory(self, state: State, examples: list[int]) -> StepResult:
         """The gradient, under leaner and leaner plans for as long as memory runs out."""
@@ -104,7 +109,7 @@ class Stepper:
             try:
                 return self._gradient(state, examples)
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
+                if isinstance(error, LoratuneError) or not is_out_of_memory(error):
                     raise
             # Outside the except block, whose traceback holds the step's tensors.
             self._make_room(state.step, examples)
@@ -113,15 +118,15 @@ class Stepper:
         data = self._feed.data
         sequences = sequences_of(examples, self._objective)
         network = self._model.network
-        lengths = data.lengths[sequences].sum(axis=1)
+        lengths = self._feed.lengths(examples)
         longest = int(lengths.argmax())
         recomputable = len(network.layers) if network.shortcuts.recompute else 0
         plan = self._model.plan.leaner(int(lengths[longest]), recomputable)
         if plan is None:
             raise RunError(
                 f"Step {step} ran out of memory on a single example: {data.origin(int(sequences[longest, 0]))}, "
-                f"of {lengths[longest]:,} tokens. Lower `max_length`, or free memory with `quantization` or a lower "
-                "`max_memory`, which moves layers off the device."
+                f"of {lengths[longest]:,} tokens. Lower {self._feed.length_keys}, or free memory with `quantization` "
+                "or a lower `max_memory`, which moves layers off the device."
             )
         if self._model.group.size > 1:  # the other ranks are waiting inside the step
             raise OutOfMemory(

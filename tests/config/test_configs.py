@@ -18,6 +18,7 @@ EXPECTED = {
     "70b-8xa100": ("fsdp", 8),
     "70b-1x24gb": ("offload", 1),
     "8b-dpo-1x24gb": ("single", 1),
+    "8b-grpo-1x24gb": ("single", 1),
 }
 
 

@@ -1,11 +1,15 @@
 """Each objective as its paper writes it, on plain transformers + PEFT, one unpadded sequence at a time."""
 
+from pathlib import Path
+
 import torch
 import torch.nn.functional as F
 from peft import PeftModel
+from safetensors.torch import load_file
 
 from tests.data.conftest import byte_tokenizer
 from tests.reference import plain_model
+from tests.steering import lines
 
 # Prompts and replies of very different lengths. The second pair's replies start alike.
 TEXTS = [
@@ -89,6 +93,14 @@ def kto(models, rows, beta=0.1, desirable_weight=1, undesirable_weight=1):
 
 
 FORMULAS = {"dpo": dpo, "simpo": simpo, "orpo": orpo, "kto": kto}
+
+
+def second_step(folder):
+    """A run's loss and gradients. Adam's first moment is 0.9 of the one before, and a tenth of the gradient."""
+    first, second = (load_file(Path(folder) / f"checkpoints/step-{step}/optimizer.safetensors") for step in (1, 2))
+    moments = [key for key in second if key.endswith("/exp_avg")]
+    gradients = {key.removesuffix("/exp_avg"): (second[key] - 0.9 * first[key]) * 10 for key in moments}
+    return lines(folder)[1]["loss"], gradients
 
 
 def paper_step(models, objective, rows, **keys):

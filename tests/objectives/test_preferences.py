@@ -11,13 +11,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from safetensors.torch import load_file
 
 from loratune import FineTuner
 from loratune.data.steps import Steps
 from loratune.model.network import Network
 from loratune.placement.placed import PlacedModel
-from tests.objectives.formulas import LABELLED, PAIRS, TOKENIZER, Models, kto_estimate, paper_step
+from tests.objectives import rollouts
+from tests.objectives.formulas import LABELLED, PAIRS, TOKENIZER, Models, kto_estimate, paper_step, second_step
 from tests.reference import assert_same_step, moved_adapter, tiny_model, write_rows
 from tests.steering import adapter_bytes, assert_close_adapters, free_port, lines
 
@@ -48,14 +48,6 @@ def config(setup, objective, output_dir, **keys):
     dataset = setup.labelled if objective == "kto" else setup.pairs
     base = {"model": setup.model, "adapter": setup.adapter, "dataset": dataset, "output_dir": str(output_dir)}
     return base | {"objective": objective, "dtype": "fp32", "sample_replies": 0} | TWO_STEPS | KEYS[objective] | keys
-
-
-def second_step(folder):
-    """Its loss and gradients. Adam's first moment is 0.9 of the one before, and a tenth of the gradient."""
-    first, second = (load_file(Path(folder) / f"checkpoints/step-{step}/optimizer.safetensors") for step in (1, 2))
-    moments = [key for key in second if key.endswith("/exp_avg")]
-    gradients = {key.removesuffix("/exp_avg"): (second[key] - 0.9 * first[key]) * 10 for key in moments}
-    return lines(folder)[1]["loss"], gradients
 
 
 def assert_follows_the_paper(keys):
@@ -95,12 +87,16 @@ def test_on_two_ranks(setup, tmp_path):
         for objective in KEYS
         for strategy, tokens in (("ddp", 1), ("fsdp", 250))
     ]
-    (tmp_path / "cases.json").write_text(json.dumps(cases))
+    sampler = rollouts.sampler(tmp_path)
+    rewarded = [rollouts.config(sampler, tmp_path / f"grpo-{beta}", strategy="ddp", beta=beta) for beta in (0, 0.5)]
+    (tmp_path / "cases.json").write_text(json.dumps(cases + rewarded))
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     done = subprocess.run([*launcher, "-m", "tests.ranks", tmp_path / "cases.json"], capture_output=True, timeout=600)
     assert done.returncode == 0, done.stderr.decode()
     for keys in cases:
         assert_follows_the_paper(keys)
+    for keys in rewarded:
+        rollouts.assert_follows_the_formula(keys)
 
 
 def test_with_no_adapter_the_reference_is_the_base(setup, tmp_path):

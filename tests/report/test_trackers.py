@@ -38,7 +38,7 @@ def crash_and_resume(name, tmp_path, said):
     """Step 3 is lost and run again. Its second loss is 3.5."""
     report(name, tmp_path / "run", 0, [1, 2, 3])
     report(name, tmp_path / "run", 2, [3, 4])
-    assert not said.text
+    assert not [record for record in said.records if record.name == "loratune"]  # a client has its own log
     assert {path.name for path in tmp_path.iterdir()} <= {"run", "home"}
     return tmp_path / "run/trackers" / name
 

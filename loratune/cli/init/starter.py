@@ -18,6 +18,7 @@ _SECTIONS: dict[str, list[tuple[str, str | None, str]]] = {
     ],
     "Training": [
         ("objective", None, "dpo for rows with chosen and rejected, else sft; or orpo, simpo, kto"),
+        ("rewards", "[last_number]", "to train with grpo on sampled replies; or your own, as rewards.py:score"),
         ("learning_rate", None, "the peak, after the warmup"),
         ("batch_size", None, "examples a step, over all devices"),
         ("num_train_epochs", None, "or set max_steps"),
@@ -37,7 +38,9 @@ _OBJECTIVE_REASONS = {
     "sft": "the rows are examples to imitate",
     "dpo": "the rows are preference pairs; or orpo, simpo",
     "kto": "the rows are replies that are rated good or bad",
+    "grpo": "the rows are prompts with no replies",
 }
+_OWN_REWARD = "rewards.py:score"
 
 
 def _proposed_lines(model: str, dataset: str) -> dict[str, str]:
@@ -58,6 +61,12 @@ def _proposed_lines(model: str, dataset: str) -> dict[str, str]:
             lines["columns"] = commented(setting, "as found in the data")
         else:
             lines["columns"] = commented(f"# {setting}", "as found in the first file; each file's are found apart")
+        if columns.objective == "grpo":
+            lines["rewards"] = commented(
+                f"rewards: [{_OWN_REWARD}]", "write it: score(prompts, completions, **columns)"
+            )
+            log.warning(f"The rows have no replies, so they need a reward function. Write {_OWN_REWARD}.")
+            config = config.replace(rewards=[_OWN_REWARD])
         if columns.objective in _OBJECTIVE_REASONS:
             lines["objective"] = commented(f"objective: {columns.objective}", _OBJECTIVE_REASONS[columns.objective])
             config = resolve_objective(config.replace(objective=columns.objective), columns.objective == "dpo")

@@ -10,7 +10,7 @@ from loratune.config import Config
 from loratune.data import load_tokenizer, prepare
 from loratune.data.readers.rows import Row
 from loratune.data.readers.sources import find_sources
-from loratune.data.shapes.columns import PAIRS, RATED, Shape, UnclearColumns, bare, known_names
+from loratune.data.shapes.columns import PAIRS, PROMPTS, RATED, Shape, UnclearColumns, bare, known_names
 from loratune.data.shapes.inference import infer_shape
 from loratune.errors import InputError
 from loratune.weights.source import read_model_config
@@ -69,7 +69,14 @@ def _shape(row: Row, config: Config, where: str) -> Shape:
     if config.objective == "auto" and not config.columns and _is_rated(row):
         with suppress(InputError):  # there is no reply that the label could rate
             return infer_shape(row, None, where, "kto")
-    return infer_shape(row, config.columns, where, config.objective)
+    try:
+        return infer_shape(row, config.columns, where, config.objective)
+    except UnclearColumns as unclear:
+        may_have_replies = any("completion" in proposal for proposal in unclear.proposals)
+        if config.objective == "auto" and not may_have_replies:
+            with suppress(InputError):  # no column has a prompt's name either
+                return infer_shape(row, config.columns, where, "grpo")
+        raise
 
 
 def find_columns(config: Config) -> Columns:
@@ -84,7 +91,7 @@ def find_columns(config: Config) -> Columns:
     except UnclearColumns as unclear:
         return Columns(unclear.proposals[0], config.objective, is_guess=True, is_only_source=len(sources) == 1)
     shape.layout(rows[0])  # which adds the optional columns
-    objective = {PAIRS: "dpo", **dict.fromkeys(RATED, "kto")}.get(shape.kind, "sft")
+    objective = {PAIRS: "dpo", **dict.fromkeys(RATED, "kto"), **dict.fromkeys(PROMPTS, "grpo")}.get(shape.kind, "sft")
     return Columns(dict(shape.columns), objective, is_guess=False, is_only_source=len(sources) == 1)
 
 

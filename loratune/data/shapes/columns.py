@@ -27,6 +27,7 @@ class Kind:
     optional: tuple[str, ...] = ()
     is_chat: bool = False
     sequences_per_example: int = 1
+    is_prompt: bool = False  # it has nothing to train on until the model has replied
 
 
 _TEMPLATE_ROLES = ("system", "tools", "chat_template_kwargs")
@@ -48,6 +49,13 @@ PAIRS = Kind(
 RATED = (
     Kind("rated replies", ("prompt", "completion", "label"), _PROMPT_ROLES, is_chat=True),
     Kind("rated replies", ("messages", "label"), _TEMPLATE_ROLES, is_chat=True),
+)
+# Here `completion` is only the answer that the shipped rewards compare a reply with.
+TEXT_PROMPTS = Kind("texts to continue", ("text",), ("completion",), is_prompt=True)
+PROMPTS = (
+    Kind("prompts", ("prompt",), (*_PROMPT_ROLES, "completion"), is_chat=True, is_prompt=True),
+    Kind("prompts", ("messages",), (*_TEMPLATE_ROLES, "completion"), is_chat=True, is_prompt=True),
+    TEXT_PROMPTS,
 )
 
 NAMES = {
@@ -183,6 +191,8 @@ class Shape:
     def would_matter(self, key: str) -> bool:
         """Whether a column's name suggests that its author meant it to change what is trained."""
         name = bare(key)
+        if self.kind.is_prompt:  # every column reaches the reward functions
+            return False
         if _STEERING.fullmatch(name):
             return True
         # Data sets often keep a rendered `text`, or the source of their token ids, beside the real thing.

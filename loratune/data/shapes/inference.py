@@ -9,6 +9,7 @@ from loratune.data.shapes.columns import (
     COMPLETION,
     NAMES,
     PAIRS,
+    PROMPTS,
     RATED,
     SUPERVISED,
     TEXT,
@@ -154,6 +155,21 @@ def _preference_readings(objective: str, given: dict[str, str], row: Row, where:
     return readings
 
 
+def _prompt_readings(given: dict[str, str], row: Row, where: str) -> list[Shape]:
+    """Any other column is the reward functions', so a column that is called `prompt` has no rival."""
+    readings = _all_readings(PROMPTS, given, row)
+    if not readings:
+        lines = [{"prompt": next(iter(guess.values()))} for guess in _guesses(row)]
+        raise UnclearColumns(
+            f"`objective: grpo` needs a column of prompts, but {where} has {', '.join(row)}. "
+            f"Name yours, as in {config_line(lines[0])}.",
+            lines,
+        )
+    chats = [shape for shape in readings if shape.kind.is_chat]
+    named = [shape for shape in chats if bare(shape.columns.get("prompt", "")) == "prompt"]
+    return named or chats or readings
+
+
 def _auto_readings(given: dict[str, str], row: Row, where: str) -> list[Shape]:
     """Rows with both sides are pairs, unless `columns` picks something else out of them."""
     pairs = _all_readings((PAIRS,), given, row)
@@ -188,6 +204,8 @@ def infer_shape(row: Row, columns: Mapping[str, str] | None, where: str, objecti
         readings = _auto_readings(given, row, where)
     elif OBJECTIVES[objective].rows == "supervised":
         readings = _supervised_readings(given, row, where)
+    elif OBJECTIVES[objective].rows == "prompts":
+        readings = _prompt_readings(given, row, where)
     else:
         readings = _preference_readings(objective, given, row, where)
 

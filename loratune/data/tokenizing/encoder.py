@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 _UNTRAINED = array("i", [IGNORED])
 _SPECIAL = "the text holds {}, which becomes that special token. Remove it unless you mean that"
 _UNKNOWN = "the tokenizer has no token for part of the text, which becomes {}. Add it with `new_tokens`, or remove it"
+_LONG_PROMPT = (
+    "since its prompt has over {:,} tokens. Raise `max_length`, or if the model has too few positions for that, "
+    "lower `max_new_tokens`"
+)
 _UNREAD = "`chat_template_kwargs` has `{}`, which the chat template does not read"
 
 
@@ -187,6 +191,22 @@ class Encoder:
         labels = _UNTRAINED * len(before) + targets
         sequence = TokenSequence(ids[: self._max_length], labels[: self._max_length])
         return Encoded([sequence], too_long, self._unknown_warnings(ids))
+
+    def prompt(self, prompt: Chat | str) -> Encoded:
+        """One sequence with nothing trained, for the model to reply to. A prompt is never cut short."""
+        warnings = [] if isinstance(prompt, str) else prompt.warnings
+        template = self._template_if_sound
+        if isinstance(prompt, Chat) and len(prompt.messages) == 1 and template:
+            text = prompt.messages[0]["content"]
+            prompt = text if template.wrote(text) else prompt  # as data for TRL often is
+        ids = self.text_prompt(prompt) if isinstance(prompt, str) else self.chat_prompt(prompt)
+        if not ids:
+            return Encoded(fault="since its prompt is empty")
+        if len(ids) > self._max_length:
+            return Encoded(fault=_LONG_PROMPT.format(self._max_length))
+        is_rendered_chat = isinstance(prompt, str) and template is not None and template.wrote(prompt)
+        sequence = TokenSequence(ids, _UNTRAINED * len(ids))
+        return Encoded([sequence], warnings=warnings + self._unknown_warnings(ids), is_rendered_chat=is_rendered_chat)
 
     def chat_prompt(self, chat: Chat) -> Ids:
         """The context that training would give the chat's next reply."""

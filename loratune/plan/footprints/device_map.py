@@ -61,7 +61,8 @@ class _Ranges:
             tables = size.tables
         weights = tables + sum(block.matrices + block.small for block in blocks)
         trained = size.trained(sum(block.adapters for block in blocks))
-        return memory(weights, trained, self._activations(card, layers))
+        cache = self._problem.cache_bytes(len(layers))
+        return memory(weights, trained, self._activations(card, layers), cache=cache)
 
     def reserve(self, card: int, layers: range) -> int:
         devices = self._problem.devices

@@ -11,14 +11,17 @@ _MARGIN = 1.02  # for the few small tensors that a trace of one micro-batch does
 _HOLES_SHARE = 0.35
 
 
-def memory(weights: int, trained: int, activations: int, buffers: int = 0) -> dict[str, int]:
+def memory(weights: int, trained: int, activations: int, buffers: int = 0, cache: int = 0) -> dict[str, int]:
     """A device's bytes by use, under the names that the plan shows."""
-    return {
+    used = {
         "weights": weights,
         "adapters and optimizer": trained,
         "activations": math.ceil(activations * _MARGIN),
         "buffers": buffers,
     }
+    if cache:
+        used["keys and values"] = cache
+    return used
 
 
 def holes(problem: Problem, work: Work, recomputed: int) -> int:

@@ -82,7 +82,10 @@ class _Device:
         return kept * _step_hidden(self._problem, self._work) // each.hidden - among_kept
 
     def memory(self) -> dict[str, int]:
-        return memory(self.weights, self.trained, self.activations, self.layer_buffers + self.other_buffers)
+        buffers = self.layer_buffers + self.other_buffers
+        return memory(
+            self.weights, self.trained, self.activations, buffers, self._problem.cache_bytes(len(self.layers))
+        )
 
     @property
     def spare(self) -> int:

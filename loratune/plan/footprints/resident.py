@@ -19,7 +19,7 @@ def _whole(problem: Problem, work: Work, buffers: int = 0) -> dict[str, int]:
     size = problem.size
     weights = size.layer_matrices + size.outer_matrices + size.small
     activations = work.peak_activations
-    return memory(weights, size.trained(size.adapters), activations, buffers)
+    return memory(weights, size.trained(size.adapters), activations, buffers, problem.cache_bytes())
 
 
 def single(problem: Problem, work: Work) -> Plan:
