@@ -101,6 +101,18 @@ def transfer_warnings(problem: Problem, chosen: Candidate) -> list[str]:
     ]
 
 
+def checkpoint_warnings(problem: Problem, plan: Plan) -> list[str]:
+    """A checkpoint goes from the cards to RAM whole. Whole modules or experts' adapters can make it gigabytes."""
+    needed = int(problem.size.adapters * problem.size.saved_copies)
+    spare = problem.devices.host_budget - plan.host_bytes
+    if problem.devices.on_cpu or needed <= max(spare, GB):
+        return []
+    return [
+        f"Saving a checkpoint takes {format_size(needed)} of RAM, and the plan leaves {format_size(spare)}. "
+        "`optimizer: adamw_8bit` would halve it, or train less: see `modules_to_save`, `freeze_experts` and `lora_r`."
+    ]
+
+
 def hardware_warnings(hardware: Hardware) -> list[str]:
     """For a torch that was built without CUDA. With a CUDA build the run is refused."""
     if not hardware.unusable_card:

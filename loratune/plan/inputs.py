@@ -270,6 +270,7 @@ class ModelSize:
     hidden_width: int
     has_experts: bool
     trained_copies: float  # adapters, their gradients, Adam's moments and any 16-bit copy, in adapters' sizes
+    saved_copies: float = 3  # of those, the ones in a checkpoint
     expert_adapters: int = 0  # the bytes of those on stacked experts
     whole_modules: int = 0  # and of those of `modules_to_save`
     trains_head: bool = False
@@ -292,6 +293,7 @@ class ModelSize:
             hidden_width=_config_number(spec, "hidden_size", "d_model") or 4096,
             has_experts=network.has_experts,
             trained_copies=2 + moments + narrow_copy,
+            saved_copies=1 + moments,
             expert_adapters=expert_adapters,
             whole_modules=whole_modules,
             trains_head=getattr(network.model.get_output_embeddings(), "copy", None) is not None,

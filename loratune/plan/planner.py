@@ -73,7 +73,9 @@ def make_plan(spec: ModelSpec, data: DataShape, hardware: Hardware) -> Plan:
         reason=_reason(problem, best, hardware),
         rejected=ranking.rejected | problem.devices.excluded,
         notes=advice.notes(problem, best),
-        warnings=advice.hardware_warnings(hardware) + advice.transfer_warnings(problem, best),
+        warnings=advice.hardware_warnings(hardware)
+        + advice.transfer_warnings(problem, best)
+        + advice.checkpoint_warnings(problem, best.plan),
         estimated_step_seconds=best.seconds,
         estimated_run_seconds=best.seconds * data.total_steps or None,
     )

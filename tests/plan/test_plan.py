@@ -57,6 +57,16 @@ def test_a_refusal_says_by_how_much_and_which_key_helps(shapes):
         FineTuner(shapes / "7b", strategy="single", max_length=100).plan("12GB", "64GB")
 
 
+def test_whole_tables_are_counted_on_the_card_and_in_a_checkpoint(shapes):
+    def plan(**keys):
+        return FineTuner(shapes / "7b", quantization="nf4", max_length=100, **keys).plan("1x80GB", "5GB")
+
+    without, whole = plan(), plan(modules_to_save=["embed_tokens", "lm_head"])
+    added = whole.memory["adapters and optimizer"] - without.memory["adapters and optimizer"]
+    assert added == pytest.approx(2 * 32000 * 4096 * 16, rel=0.01)
+    assert not without.warnings and "Saving a checkpoint takes 3.4 GB of RAM" in whole.warnings[0]
+
+
 def test_memory_is_flat_in_the_batch_size_and_linear_in_the_length(shapes):
     def activations(**keys):
         plan = FineTuner(shapes / "7b", micro_batch_tokens=1024, **keys).plan("1x400GB", "64GB")
