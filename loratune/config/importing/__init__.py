@@ -34,16 +34,23 @@ def _as_typed(value: object) -> Value:
     return None if value is None else str(value)
 
 
+def _with_values(given: Mapping[str, object]) -> dict[str, Value]:
+    return {str(key): _as_typed(value) for key, value in given.items() if value is not None}
+
+
 def convert(tool: Tool, given: Mapping[str, object], devices: int | None = None) -> Draft:
     """Apply the tool's rules to every key. What cannot be converted is in the draft's `problems`, all at once."""
-    typed = {key: _as_typed(value) for key, value in given.items() if value is not None}
-    objective = tool.objective_of(typed)
+    objective = tool.objective_of(_with_values(given))
+    section = given.get(tool.objective_sections.get(objective, ""))
+    if isinstance(section, Mapping):
+        given = {**given, **section}
+    typed = _with_values(given)
     all_defaults = {**tool.defaults, **tool.objective_defaults.get(objective, {})}
     defaults = {key: value for key, value in all_defaults.items() if key not in typed}
     empty = [key for key in given if key not in typed]
     draft = Draft(tool, typed | defaults, empty, devices, objective)
     for key, value in draft.given.items():
-        rule = tool.rule_for(key)
+        rule = tool.rule_for(key, objective)
         try:
             if rule is None:
                 raise NoEquivalent("loratune does not know this key. Remove it, if it does not change the result.")

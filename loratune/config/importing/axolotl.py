@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from loratune.config.importing import axolotl_data, preferences, selection, trainer
+from loratune.config.importing import axolotl_data, grpo, preferences, selection, trainer
 from loratune.config.importing.draft import (
     Draft,
     NoEquivalent,
@@ -19,7 +19,7 @@ from loratune.config.importing.preferences import OfObjective
 from loratune.config.importing.rules import Becomes, Differs, Dropped, PartOf, Refused, Switch
 from loratune.config.importing.sources import PROMPT_FORMAT
 
-_OBJECTIVES = ("sft", "dpo", "orpo", "simpo", "kto")  # the values of `rl`
+_OBJECTIVES = ("sft", "dpo", "orpo", "simpo", "kto", "grpo")  # the values of `rl`
 _BETA_KEYS = ("rl_beta", "dpo_beta", "orpo_alpha")  # the first that is given counts
 _SPEED_PLUGINS = ("cut_cross_entropy", "liger", "kernels", "expert_parallel", "swanlab")
 
@@ -34,9 +34,9 @@ def _rl(draft: Draft, key: str, value: Value) -> None:
         raise NoEquivalent(f"loratune cannot train with {value}. It converts only {', '.join(_OBJECTIVES)}.")
     preferences.set_objective(draft, key)
     preferences.note_trls_supervised_term(draft, key)
-    if draft.objective != "sft" and not any(name in draft.given for name in _BETA_KEYS):
+    if draft.objective not in ("sft", "grpo") and not any(name in draft.given for name in _BETA_KEYS):
         draft.settings["beta"] = Setting("0.1", key, "Axolotl's default")
-    if draft.objective in ("dpo", "kto") and "lora_model_dir" in draft.given:
+    if draft.objective in ("dpo", "kto", "grpo") and "lora_model_dir" in draft.given:
         draft.differences["lora_model_dir"] = "the reference has this adapter, which older versions of TRL leave out"
 
 
@@ -46,6 +46,20 @@ def _beta(draft: Draft, key: str, value: Value) -> None:
         OfObjective("beta")(draft, key, value)
     else:
         draft.dropped[key] = f"`{first}` takes its place"
+
+
+def _grpo_beta(draft: Draft, key: str, value: Value) -> None:
+    if "beta" in draft.given:
+        draft.dropped[key] = "the `beta` under `trl` takes its place"
+    else:
+        _beta(draft, key, value)
+
+
+def _grpo_section(draft: Draft, key: str, value: Value) -> None:
+    """Its keys have rules of their own."""
+    draft.folded[key] = "rewards"
+    if "max_completion_length" not in as_mapping(key, value):
+        draft.differences["max_completion_length"] = grpo.NO_LIMIT
 
 
 def _dpo_loss_type(draft: Draft, key: str, value: Value) -> None:
@@ -170,7 +184,7 @@ _DEFAULTS: dict[str, Value] = {
     "lr_scheduler": "cosine",
     "num_epochs": "1",
 }
-_OBJECTIVE_DEFAULTS = {"simpo": {"cpo_alpha": "1.0"}}
+_OBJECTIVE_DEFAULTS: dict[str, dict[str, Value]] = {"simpo": {"cpo_alpha": "1.0"}, "grpo": grpo.DEFAULTS}
 
 _RULES: dict[str, Rule] = {
     # The model and its adapter
@@ -269,4 +283,19 @@ _RULES: dict[str, Rule] = {
     "gpu_memory_limit lora_on_cpu qlora_sharded_model_loading experimental_skip_move_to_device": trainer.PLACEMENT,
 }
 
-AXOLOTL = Tool("Axolotl", _DEFAULTS, trainer.RULES | _RULES, _objective_of, _OBJECTIVE_DEFAULTS)
+_GRPO_RULES: dict[str, Rule] = grpo.RULES | {
+    "trl": _grpo_section,
+    " ".join(_BETA_KEYS): _grpo_beta,
+    "micro_batch_size": grpo.PromptsAStep(_micro_batch_size),
+    "sequence_len excess_length_strategy": preferences.UNUSED,
+}
+
+AXOLOTL = Tool(
+    "Axolotl",
+    _DEFAULTS,
+    trainer.RULES | _RULES,
+    _objective_of,
+    _OBJECTIVE_DEFAULTS,
+    objective_rules={"grpo": _GRPO_RULES},
+    objective_sections={"grpo": "trl"},
+)

@@ -76,7 +76,7 @@ def _check_messages(entry: dict[str, Value]) -> None:
 
 
 def _types(objective: str) -> dict[str, dict[str, str]]:
-    if objective == "sft":
+    if objective in ("sft", "grpo"):
         return _TYPES
     layouts = _RATED_LAYOUTS if objective == "kto" else _PAIR_LAYOUTS
     formatted = {f"{form}.{layout}": columns for form in _PROMPT_FORMATS for layout, columns in layouts.items()}
@@ -86,6 +86,8 @@ def _types(objective: str) -> dict[str, dict[str, str]]:
 def _entry(draft: Draft, key: str, value: Value) -> Entry:
     entry = as_mapping(key, value)
     kind = entry.get("type", "")
+    if draft.objective == "grpo" and kind:
+        raise NoEquivalent("an entry's `type` is code that rewrites its rows. Save the rewritten rows, and remove it.")
     if isinstance(kind, dict):  # a format of the user's own, with its columns inside
         entry |= as_mapping("type", kind)
         kind = "alpaca" if draft.objective == "sft" else "user_defined"

@@ -59,10 +59,12 @@ class Tool:
     rules: Mapping[str, Rule]
     objective_of: Callable[[Mapping[str, Value]], str]
     objective_defaults: Mapping[str, Mapping[str, Value]]  # by objective, over `defaults`
+    objective_rules: Mapping[str, Mapping[str, Rule]] = field(default_factory=dict)  # by objective, over `rules`
+    objective_sections: Mapping[str, str] = field(default_factory=dict)  # the key under which its own keys stand
 
-    def rule_for(self, key: str) -> Rule | None:
+    def rule_for(self, key: str, objective: str = "sft") -> Rule | None:
         """A later rule wins, so that a tool can override the Trainer's."""
-        for patterns, rule in reversed(list(self.rules.items())):
+        for patterns, rule in reversed([*self.rules.items(), *self.objective_rules.get(objective, {}).items()]):
             if any(fnmatchcase(key, pattern) for pattern in patterns.split()):
                 return rule
         return None

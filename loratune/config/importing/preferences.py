@@ -43,7 +43,7 @@ def note_trls_supervised_term(draft: Draft, key: str) -> None:
 
 
 def lora_dropout(draft: Draft, key: str, value: Value) -> None:
-    """Their preference trainers turn off every dropout layer, the adapter's too."""
+    """By default, their preference trainers turn off every dropout layer, the adapter's too."""
     if draft.objective != "sft" and is_on(draft.given.get("disable_dropout", "true")):
         draft.settings["lora_dropout"] = Setting("0", key, "their preference training turns dropout off")
     else:

@@ -10,10 +10,11 @@ from loratune.config.schema import Config
 
 
 def schema_accepts(key: str, value: Value) -> bool:
+    """Whether the value suits its key. Whether keys suit each other is checked once all are converted."""
     try:
         Config.model_validate({"model": "any", key: value})
-    except ValidationError:
-        return False
+    except ValidationError as invalid:
+        return not any(key in error["loc"] for error in invalid.errors())
     return True
 
 

@@ -5,6 +5,7 @@ from loratune.config.importing.rules import Switch
 
 _METRICS = {
     "loss": "eval_loss",
+    "reward": "reward",
     "rewards/accuracies": "reward_accuracy",
     "rewards/margins": "reward_margin",
     "rewards/chosen": "reward_chosen",

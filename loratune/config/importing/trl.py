@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from loratune.config.importing import preferences, trainer
+from loratune.config.importing import grpo, preferences, trainer
 from loratune.config.importing.draft import (
     Draft,
     NoEquivalent,
@@ -25,6 +25,8 @@ _HOW_TO_SAY = "for `trl dpo` or `trl kto`, add `loss_type: sigmoid` or `loss_typ
 
 
 def _objective_of(given: Mapping[str, Value]) -> str:
+    if any(key in given for key in ("reward_funcs", "reward_model_name_or_path", "num_generations")):
+        return "grpo"
     if "loss_type" in given:
         return _OBJECTIVES.get(",".join(as_names(given["loss_type"])), "sft")
     return "kto" if "desirable_weight" in given or "undesirable_weight" in given else "sft"
@@ -40,6 +42,11 @@ def _loss_type(draft: Draft, key: str, value: Value) -> None:
     else:
         preferences.set_objective(draft, key)
         preferences.note_trls_supervised_term(draft, key)
+
+
+def _grpo_loss_type(draft: Draft, key: str, value: Value) -> None:
+    grpo.RULES[key](draft, key, value)
+    draft.settings["objective"] = Setting("grpo", key, "a config for `trl rloo` has the same keys, and another loss")
 
 
 def _beta(draft: Draft, key: str, value: Value) -> None:
@@ -121,11 +128,12 @@ _DEFAULTS: dict[str, Value] = {
     "learning_rate": "2e-5",
     "max_length": "1024",
 }
-_OBJECTIVE_DEFAULTS = {
+_OBJECTIVE_DEFAULTS: dict[str, dict[str, Value]] = {
     "sft": {"loss_type": "nll", "assistant_only_loss": "false"},
     "dpo": {"learning_rate": "1e-6"},
     "simpo": {"learning_rate": "1e-6", "beta": "0.1", "cpo_alpha": "1.0"},
     "kto": {"learning_rate": "1e-6", "loss_type": "kto"},
+    "grpo": grpo.DEFAULTS | {"learning_rate": "1e-6", "loss_type": "dapo"},
 }
 
 _RULES: dict[str, Rule] = {
@@ -166,13 +174,23 @@ _RULES: dict[str, Rule] = {
     "sync_ref_model ref_model_* ref_adapter_name": preferences.OTHER_REFERENCE,
     "precompute_ref_*": preferences.REFERENCE_ONCE,
     "max_prompt_length max_completion_length": Refused("loratune limits only the whole, by `max_length`. Remove it."),
-    "num_generations reward_*": Refused(
-        "it is a key of reinforcement training. loratune converts `trl sft`, `trl dpo` and `trl kto`.", neutral=()
-    ),
     "router_aux_loss_coef": trainer.OTHER_LOSS,
     "do_train": Dropped("`loratune train` trains"),
     "env": Dropped("set environment variables in the shell"),
     "ignore_bias_buffers accelerate_config": trainer.PLACEMENT,
 }
 
-TRL = Tool("TRL", trainer.DEFAULTS | _DEFAULTS, trainer.RULES | _RULES, _objective_of, _OBJECTIVE_DEFAULTS)
+_GRPO_RULES: dict[str, Rule] = grpo.RULES | {
+    "loss_type": _grpo_loss_type,
+    "per_device_train_batch_size": grpo.PromptsAStep(trainer.BatchSize()),
+    "max_length": preferences.UNUSED,
+}
+
+TRL = Tool(
+    "TRL",
+    trainer.DEFAULTS | _DEFAULTS,
+    trainer.RULES | _RULES,
+    _objective_of,
+    _OBJECTIVE_DEFAULTS,
+    {"grpo": _GRPO_RULES},
+)

@@ -49,6 +49,14 @@ AXOLOTL_DPO = AXOLOTL | {"rl": "dpo", "datasets": [{"path": "p.json", "type": "c
 AXOLOTL_KTO = AXOLOTL | {"rl": "kto", "datasets": [{"path": "k.json", "type": "llama3.ultra"}]}
 LLAMA_FACTORY_DPO = LLAMA_FACTORY | {"stage": "dpo", "dataset": "pairs"}
 LLAMA_FACTORY_KTO = LLAMA_FACTORY | {"stage": "kto", "dataset": "rated"}
+REWARDS = {
+    "reward_funcs": ["data.checks.is_right"],
+    "num_generations": 4,
+    "max_completion_length": 99,
+    "use_vllm": True,
+}
+TRL_GRPO = TRL | REWARDS
+AXOLOTL_GRPO = AXOLOTL | {"rl": "grpo", "datasets": [{"path": "q.json"}], "trl": REWARDS, "vllm": {"port": 8000}}
 EACH_EPOCH = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
 WITH_EXPERTS = {"lora_target_modules": ["q_proj"], "lora_target_parameters": ["mlp.experts.down_proj"]}
 REGISTRY = {
@@ -67,6 +75,7 @@ def in_llama_factorys_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
     (tmp_path / "data/dataset_info.json").write_text(json.dumps(REGISTRY))
+    (tmp_path / "data/checks.py").write_text("raise SystemExit('converting runs no code')")
 
 
 def drafted(given, devices=None):
@@ -140,6 +149,10 @@ def test_trls_defaults_are_the_installed_trls():
     ("given", "expected"),
     [
         (AXOLOTL | {"batch_size": 6}, {"batch_size": 6}),
+        (AXOLOTL_GRPO, {"objective": "grpo", "rewards": ["data/checks.py:is_right"], "batch_size": 2}),
+        (AXOLOTL_GRPO | {"rl_beta": 0.2, "lora_dropout": 0.1}, {"beta": 0.2, "lora_dropout": 0.1}),
+        (AXOLOTL_GRPO | {"rl_beta": 0.2, "trl": REWARDS | {"beta": 0}}, {"beta": 0, "max_new_tokens": 99}),
+        (TRL_GRPO | {"reward_weights": [2], "max_prompt_length": 50}, {"reward_weights": [2], "max_length": 50}),
         (TRL | WITH_EXPERTS, {"target_modules": ["q_proj", "mlp.experts.down_proj"]}),
         (AXOLOTL | {"lora_modules_to_save": ["lm_head", "model.norm"]}, {"modules_to_save": ["lm_head", "model.norm"]}),
         (LLAMA_FACTORY | {"additional_target": "wte, ln_f"}, {"modules_to_save": ["wte", "ln_f"]}),
@@ -242,6 +255,10 @@ def test_values_that_are_worked_out(given, expected):
         (TRL | EACH_EPOCH | {"eval_strategy": "steps", "eval_steps": 0.1}, "load_best_model_at_end"),
         (TRL | {"metric_for_best_model": "bleu", "greater_is_better": 0}, "metric_for_best_model greater_is_better"),
         (AXOLOTL_DPO | {"dpo_loss_type": ["hinge"], "dpo_use_weighting": True}, "dpo_loss_type dpo_use_weighting"),
+        (TRL_GRPO | {"loss_type": "dr_grpo", "top_p": 0.9, "num_iterations": 2}, "loss_type top_p num_iterations"),
+        (TRL_GRPO | {"reward_funcs": ["accuracy_reward"], "scale_rewards": False}, "reward_funcs scale_rewards"),
+        (AXOLOTL_GRPO | {"trl": {"num_generations": 3}}, "reward_funcs micro_batch_size"),
+        (AXOLOTL_GRPO | {"datasets": [{"path": "q.json", "type": "rewards.transform"}]}, "datasets"),
         (AXOLOTL_DPO | {"rl": "ipo"}, "rl datasets"),
         (AXOLOTL | {"rl": "dpo"}, "datasets"),
         (LLAMA_FACTORY_DPO | {"pref_loss": "hinge", "ref_model": "other"}, "pref_loss ref_model"),
@@ -293,6 +310,24 @@ def test_trls_preference_defaults_are_the_installed_trls(loss_type):
     )
     assert (ours.sft_weight, ours.gamma) == (theirs.get("cpo_alpha", 0), theirs.get("simpo_gamma", 0.5))
     assert theirs["disable_dropout"] and ours.lora_dropout == 0
+
+
+def test_trls_grpo_defaults_are_the_installed_trls():
+    from trl import GRPOConfig
+
+    theirs = {field.name: field.default for field in fields(GRPOConfig)}
+    given = TRL | {"reward_funcs": REWARDS["reward_funcs"]}
+    ours = resolve_objective(make_config(drafted(given).values()), rows_are_pairs=False)
+    for key in ("learning_rate", "beta", "temperature", "num_generations"):
+        assert getattr(ours, key) == theirs[key]
+    assert ours.max_new_tokens == theirs["max_completion_length"]
+    assert ours.batch_size * ours.num_generations == theirs["per_device_train_batch_size"]
+    assert not theirs["disable_dropout"] and ours.lora_dropout == 0.05
+
+    # Every default that changes the loss is one that converts.
+    of_the_loss = "loss_type scale_rewards multi_objective_aggregation importance_sampling_level top_p top_k epsilon"
+    of_the_loss += " num_iterations use_bias_correction_kl mask_truncated_completions top_entropy_quantile entropy_coef"
+    assert drafted(given | {key: theirs[key] for key in of_the_loss.split()}).problems == {}
 
 
 def test_training_on_their_config_reports_every_key_at_once():
