@@ -1,4 +1,4 @@
-# Teaches a small model a shop's way of replying, from 100 model-written chats. A few minutes on 2 CPU cores.
+# Teaches a small model a shop's way of replying, from 100 model-written chats. It needs no GPU.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset: configs/quickstart.jsonl
 eval_fraction: 0.1
