@@ -6,11 +6,22 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from loratune.kernels.grouped import group_rows, grouped_outer_product, grouped_product
+from loratune.kernels.grouped import (
+    group_rows,
+    grouped_outer_product,
+    grouped_product,
+    packed_product,
+    product_through_tiles,
+    suits_packed_product,
+)
 from loratune.kernels.low_rank import Factors
 from loratune.kernels.matrices.int8 import Int8Matrix, rotate
-from loratune.kernels.matrices.matrix import DenseMatrix, Matrix
+from loratune.kernels.matrices.matrix import Matrix
 from loratune.kernels.support import product_dtype, support
+
+# For the mean expert. The packed product unpacks a weight again for every 64 rows. With more, it is less work to write
+# it to memory once and read it back.
+_MOST_ROWS_TO_UNPACK_IN_PLACE = 256
 
 
 class Stack(Protocol):
@@ -33,19 +44,10 @@ def _each_expert(matrix: Matrix, bounds: Tensor, rows: int) -> Iterator[tuple[Ma
         yield matrix.slice(expert * height, (expert + 1) * height), own_rows
 
 
-def _through_tiles(out: Tensor, x: Tensor, matrix: Matrix, bounds: Tensor, transposed: bool) -> Tensor:
-    """The grouped product with as many experts at a time as fill a tile of floats."""
-    count = len(bounds) - 1
-    height = matrix.rows // count
-    step = max(1, support(x.device).tile_elements // (height * matrix.columns))
-    if isinstance(matrix, DenseMatrix) and matrix.weight.dtype == x.dtype:  # nothing is copied
-        step = count
-    for first in range(0, count, step):
-        stop = min(first + step, count)
-        tile = matrix.tile(first * height, stop * height, x.dtype).unflatten(0, (stop - first, height))
-        grouped_product(out, x, tile.mT if transposed else tile, None, bounds[first : stop + 1], False)
-        del tile  # before the next is made
-    return out
+def _in_floats(out: Tensor, x: Tensor, matrix: Matrix, bounds: Tensor, transposed: bool) -> Tensor:
+    has_few_rows = len(x) <= _MOST_ROWS_TO_UNPACK_IN_PLACE * (len(bounds) - 1)
+    product = packed_product if has_few_rows and suits_packed_product(matrix) else product_through_tiles
+    return product(out, x, matrix, bounds, transposed)
 
 
 def _codes_and_scales(matrix: Int8Matrix, count: int) -> tuple[Tensor, Tensor]:
@@ -64,7 +66,7 @@ def _frozen_product(x: Tensor, matrix: Matrix, bounds: Tensor) -> Tensor:
     if type(matrix) is Int8Matrix:
         codes, scales = _codes_and_scales(matrix, count)
         return grouped_product(out, rotate(x), codes.mT, scales.mT, bounds, False)
-    return _through_tiles(out, x, matrix, bounds, transposed=True)
+    return _in_floats(out, x, matrix, bounds, transposed=True)
 
 
 def _frozen_gradient(grad: Tensor, matrix: Matrix, bounds: Tensor) -> Tensor:
@@ -78,7 +80,7 @@ def _frozen_gradient(grad: Tensor, matrix: Matrix, bounds: Tensor) -> Tensor:
         codes, scales = _codes_and_scales(matrix, len(bounds) - 1)
         rotated = grouped_product(grad.new_empty(len(grad), codes.shape[2]), grad, codes, scales, bounds, False)
         return matrix.finish(rotated, grad.dtype)
-    return _through_tiles(grad.new_empty(len(grad), matrix.columns), grad, matrix, bounds, transposed=False)
+    return _in_floats(grad.new_empty(len(grad), matrix.columns), grad, matrix, bounds, transposed=False)
 
 
 def factors_by_expert(a: Tensor, b: Tensor, count: int) -> Factors:
@@ -95,7 +97,7 @@ def _operands(a: Tensor, b: Tensor, count: int, dtype: torch.dtype) -> Factors:
 def _to_low_rank(x: Tensor, factors: Tensor, bounds: Tensor, scale: float) -> Tensor:
     """scale * x @ factor.T: [rows, rank]."""
     low = x.new_empty(len(x), factors.shape[1])
-    return grouped_product(low, x, factors.mT, None, bounds, False).mul_(scale)
+    return grouped_product(low, x, factors.mT, None, bounds, False, scale)
 
 
 class _GroupedProjection(torch.autograd.Function):

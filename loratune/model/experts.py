@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from loratune.kernels.grouped import sort_into_groups
 from loratune.kernels.grouped_lora import Groups, project_grouped
 from loratune.kernels.low_rank import Factors
 from loratune.kernels.matrices.matrix import Matrix
@@ -132,14 +133,11 @@ def run_experts(
     up = getattr(experts, up_name)
     activation = expert_gate(experts) if up_name == "gate_up_proj" else experts.act_fn
 
-    # A row is one token for one of its experts.
-    row_experts, order = chosen.flatten().sort(stable=True)
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-    every_expert = torch.arange(up.count + 1, dtype=chosen.dtype, device=order.device)
-    groups = Groups(row_experts, torch.searchsorted(row_experts, every_expert, out_int32=True))
+    order = sort_into_groups(chosen, up.count)
+    groups = Groups(order.groups, order.bounds)
 
-    rows = _Reordered.apply(hidden_states, order // chosen.shape[1], places.view(chosen.shape))  # [rows, hidden]
+    rows = _Reordered.apply(hidden_states, order.tokens, order.places.view(chosen.shape))  # [rows, hidden]
     rows = activation(up(rows, getattr(experts, f"{up_name}_bias", None), groups))
     rows = experts.down_proj(rows, getattr(experts, "down_proj_bias", None), groups)
-    rows = _Reordered.apply(rows, places, order[:, None])
+    rows = _Reordered.apply(rows, order.places, order.choices[:, None])
     return (rows.unflatten(0, chosen.shape) * weights[..., None]).sum(1).to(hidden_states.dtype)

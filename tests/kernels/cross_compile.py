@@ -1,7 +1,7 @@
 """Compile the Triton kernels for cards that are not here, and print what came out as JSON.
 
 The launches are the real ones, so Triton's JIT specializes them as it would on the card.
-Usage: python -m tests.kernels.cross_compile 80:bfloat16 90:float16:odd 75:float16:elementwise
+Usage: python -m tests.kernels.cross_compile 80:bfloat16 90:float16:odd 75:float16:elementwise 89:bfloat16:packed:nf4
 """
 
 import json
@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from loratune.kernels.choosing import trials
-from loratune.kernels.choosing.catalog import GROUPED_OPS, INT8_OPS, KERNELS
+from loratune.kernels.choosing.catalog import GROUPED_OPS, INT8_OPS, KERNELS, kernels_for
 
 
 def describe(compiled):
@@ -33,7 +33,7 @@ def describe(compiled):
     }
 
 
-def build(arch, dtype, shapes, names):
+def build(arch, dtype, shapes, names, quantization):
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: arch,
@@ -47,7 +47,7 @@ def build(arch, dtype, shapes, names):
         compiled = kernel.warmup(*args, grid=(programs,), **constants, enable_fp_fusion=True)
         built[compiled.hash] = compiled
 
-    inputs = trials.Inputs(torch.device("cpu"), dtype)
+    inputs = trials.Inputs(torch.device("cpu"), dtype, quantization)
     for name in names:
         code = KERNELS[name].device_code()
         sys.modules[code.__module__].launch = launch
@@ -62,14 +62,18 @@ if __name__ == "__main__":
     for target in sys.argv[1:]:
         arch, dtype, *kind = target.split(":")
         names = INT8_OPS
+        quantization = "int8"
         shapes = [(tokens, 272, 320) for tokens in (131, 1, 16, 512)]
         if kind == ["grouped"]:
             names = GROUPED_OPS
+        if kind[:1] == ["packed"]:
+            quantization = kind[1]
+            names = [kernel.name for kernel in kernels_for(quantization) if kernel.formats]
         if kind == ["odd"]:
             shapes = [(3, 75, 100)]
         if kind == ["elementwise"]:  # at a 70B model's width, where a norm holds the most in registers
-            products = INT8_OPS + GROUPED_OPS
-            names = [name for name, kernel in KERNELS.items() if kernel.maker == "Triton" and name not in products]
+            in_triton = [kernel.name for kernel in kernels_for("none") if kernel.maker == "Triton"]
+            names = [name for name in in_triton if name not in GROUPED_OPS]
             shapes = [(tokens, 1024, 8192) for tokens in (131, 1, 16)]
-        report[target] = build(int(arch), getattr(torch, dtype), shapes, names)
+        report[target] = build(int(arch), getattr(torch, dtype), shapes, names, quantization)
     print(json.dumps(report))

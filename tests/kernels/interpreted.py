@@ -7,7 +7,7 @@ import torch
 
 from loratune.kernels.choosing import choice, trials
 from loratune.kernels.choosing.agreement import as_tuple, disagreement, relative_error
-from loratune.kernels.choosing.catalog import INT8_OPS, KERNELS
+from loratune.kernels.choosing.catalog import INT8_OPS, KERNELS, kernels_for
 from loratune.kernels.choosing.first_use import check_kernels
 from loratune.kernels.cuda import int8 as int8_triton
 from loratune.kernels.logprobs import LogitTransform, logprobs_reference, token_logprobs
@@ -16,7 +16,7 @@ from loratune.kernels.support import Support, assuming
 from tests.kernels.parity import assert_parity, frozen
 
 CPU = torch.device("cpu")
-IN_TRITON = [name for name, kernel in KERNELS.items() if kernel.maker == "Triton"]
+IN_TRITON = [kernel.name for kernel in kernels_for("int8") if kernel.maker == "Triton"]
 
 
 def assert_matches(name, args):
@@ -43,6 +43,21 @@ def test_kernel_matches_its_reference(name, shape, dtype):
         actual, expected = assert_matches(name, args)
         if name.startswith("quantize"):
             assert ((actual[0].int() - expected[0]).abs() <= 1).all() and not actual[0][1::50].any()
+
+
+@pytest.mark.parametrize("quantization", ["nf4", "fp4", "e4m3", "e4m3-g40", "mxfp4-g32", "nvfp4-g16", "int4-g128"])
+def test_low_bit_weights_are_unpacked_exactly_and_in_products(quantization):
+    inputs = trials.Inputs(CPU, torch.float16, quantization)
+    for args in inputs.packed_product(9, 70, 150):
+        assert_matches("packed_product", args)
+    if quantization not in ("nf4", "fp4"):
+        ((codes, matrix, _),) = inputs.unpack(0, 19, 300)
+        actual, expected = assert_matches("unpack", (codes, matrix, torch.float32))
+        assert torch.equal(actual[0], expected[0])
+
+
+def test_sorting_takes_several_blocks_and_choices_of_no_group():
+    assert_matches("sort_into_groups", (torch.randint(4, (600, 4)), 3))
 
 
 @pytest.mark.parametrize("name", ["scaled_product", "scaled_transposed_product"])

@@ -42,10 +42,16 @@ def test_kernels_compile_for_each_card():
 
 
 def test_grouped_products_compile_once_for_every_token_count():
-    targets = "89:bfloat16:grouped", "90:float16:grouped"
+    grouped = {"_sort": 1, "_product": 4, "_outer_product": 2}
+    targets = {
+        "89:bfloat16:grouped": grouped,
+        "90:float16:grouped": grouped,
+        "89:bfloat16:packed:nf4": {"_packed_product": 2},
+        "80:bfloat16:packed:mxfp4-g32": {"_packed_product": 2, "_unpack": 1},
+    }
     report = json.loads(python("tests.kernels.cross_compile", *targets, TRITON_INTERPRET="0"))
-    for target in targets:
-        assert Counter(kernel["name"] for kernel in report[target]) == {"_product": 4, "_outer_product": 2}
+    for target, expected in targets.items():
+        assert Counter(kernel["name"] for kernel in report[target]) == expected
         for kernel in report[target]:
             assert kernel["shared"] <= SHARED_KB[int(target[:2])] * 1024, (target, kernel)
             assert kernel["spilled"] == 0, (target, kernel)

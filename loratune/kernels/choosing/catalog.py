@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from loratune.kernels.matrices.formats import kind_and_group
+
 _TURING = (7, 5)
 _AMPERE = (8, 0)
 _CARD_NAMES = {_TURING: "a Turing", _AMPERE: "an Ampere"}
@@ -20,7 +22,7 @@ class Kernel:
     module: str
     maker: str = "Triton"
     oldest_card: tuple[int, int] = _TURING  # its compute capability
-    quantization: str | None = None  # the only one that calls it
+    formats: tuple[str, ...] = ()  # the only kinds of frozen matrix that call it
     under_autograd: bool = False  # its gradients are checked too
     timed: bool = True  # it has to beat the torch route
 
@@ -40,7 +42,8 @@ class Kernel:
 
 
 INT8_OPS = ("quantize_rotated", "scaled_product", "quantize_scaled", "scaled_transposed_product")
-GROUPED_OPS = ("grouped_product", "grouped_outer_product")
+GROUPED_OPS = ("sort_into_groups", "grouped_product", "grouped_outer_product")
+_PUBLISHED = ("e4m3", "mxfp4", "nvfp4", "int4")
 KERNELS = {
     kernel.name: kernel
     for kernel in (
@@ -55,10 +58,13 @@ KERNELS = {
         Kernel("fp32_product", "low_rank", "cuBLAS", timed=False),
         # What they save is a launch for each expert, and the host's wait for the experts' row counts.
         *(Kernel(name, "grouped", oldest_card=_AMPERE, timed=False) for name in GROUPED_OPS),
-        *(Kernel(name, "matrices.int8", oldest_card=_AMPERE, quantization="int8") for name in INT8_OPS),
+        Kernel("packed_product", "grouped", oldest_card=_AMPERE, formats=("nf4", "fp4", *_PUBLISHED), timed=False),
+        Kernel("unpack", "matrices.low_bit", formats=_PUBLISHED),
+        *(Kernel(name, "matrices.int8", oldest_card=_AMPERE, formats=("int8",)) for name in INT8_OPS),
     )
 }
 
 
 def kernels_for(quantization: str) -> list[Kernel]:
-    return [kernel for kernel in KERNELS.values() if kernel.quantization in (None, quantization)]
+    kind, _ = kind_and_group(quantization)
+    return [kernel for kernel in KERNELS.values() if not kernel.formats or kind in kernel.formats]

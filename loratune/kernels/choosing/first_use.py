@@ -66,14 +66,14 @@ def _seconds(function: Callable[..., Any], args: trials.Arguments, device: torch
     return min(rounds)
 
 
-def _try(name: str, device: torch.device, dtype: torch.dtype) -> Verdict:
+def _try(name: str, device: torch.device, dtype: torch.dtype, quantization: str) -> Verdict:
     kernel = KERNELS[name]
     code = _kernel(name)
     route = kernel.torch_route()
     if kernel.under_autograd:
         code = trials.with_gradients(code)
         route = trials.with_gradients(route)
-    cases = getattr(trials.Inputs(device, dtype), name)
+    cases = getattr(trials.Inputs(device, dtype, quantization), name)
 
     def wrong(problem: str) -> Verdict:
         return Verdict("wrong", f"torch (the {kernel.maker} kernel is wrong: {problem})")
@@ -101,10 +101,10 @@ def _try(name: str, device: torch.device, dtype: torch.dtype) -> Verdict:
     return Verdict("chosen", f"{kernel.maker}, {speed:.1f}x torch's speed")
 
 
-def _judge(name: str, device: torch.device, dtype: torch.dtype) -> Verdict:
+def _judge(name: str, device: torch.device, dtype: torch.dtype, quantization: str) -> Verdict:
     try:
         with choice.compiling(False), torch.inference_mode(False), torch.no_grad():
-            return _try(name, device, dtype)
+            return _try(name, device, dtype, quantization)
     except Exception as error:
         return Verdict("failed", f"torch (the kernel's check failed: {first_line(error)})")
 
@@ -123,10 +123,18 @@ def _read(path: Path) -> dict[str, Verdict]:
         return {}
 
 
-def _checked(names: list[str], device: torch.device, dtype: torch.dtype, again: bool) -> dict[str, Verdict]:
+def _key(name: str, quantization: str) -> str:
+    """In the cache. A kernel that serves several formats has other code for each, and so a verdict for each."""
+    return f"{name} in {quantization}" if len(KERNELS[name].formats) > 1 else name
+
+
+def _checked(
+    names: list[str], device: torch.device, dtype: torch.dtype, quantization: str, again: bool
+) -> dict[str, Verdict]:
     if choice.mode() == "unchecked":
         return {name: Verdict("chosen", f"{KERNELS[name].maker}, unchecked") for name in names}
     path = _cache_file(device, dtype)
+    keys = {name: _key(name, quantization) for name in names}
     with ExitStack() as stack:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -135,16 +143,16 @@ def _checked(names: list[str], device: torch.device, dtype: torch.dtype, again: 
             log.debug(f"Checking kernels without a lock: {error}")
         verdicts = _read(path)
         # A failure is tried again, since its cause (no compiler, a full card) may have gone.
-        due = [name for name in names if again or name not in verdicts or verdicts[name].outcome == "failed"]
+        due = [name for name, key in keys.items() if again or key not in verdicts or verdicts[key].outcome == "failed"]
         if due:
             log.info(f"Checking {len(due)} kernel(s) on {device}. The verdicts are kept for later runs.")
-            verdicts |= {name: _judge(name, device, dtype) for name in due}
+            verdicts |= {keys[name]: _judge(name, device, dtype, quantization) for name in due}
             torch.cuda.empty_cache()
             try:
                 files.write_text(path, json.dumps(verdicts, indent=1))
             except OSError as error:
                 log.warning(f"The verdicts cannot be kept ({error}). Set LORATUNE_CACHE to a writable folder.")
-    return {name: verdicts[name] for name in names}
+    return {name: verdicts[key] for name, key in keys.items()}
 
 
 def _names(quantization: str) -> list[str]:
@@ -157,7 +165,7 @@ def judge_kernels(
     """Each op's verdict, from the cache where it has one and `again` is false. Applies nothing."""
     reasons = {name: _ruled_out(name, device, dtype) for name in _names(quantization)}
     open_names = [name for name, reason in reasons.items() if reason is None]
-    checked = _checked(open_names, device, dtype, again) if open_names else {}
+    checked = _checked(open_names, device, dtype, quantization, again) if open_names else {}
     return {name: Verdict("none", reason) if reason else checked[name] for name, reason in reasons.items()}
 
 
@@ -185,4 +193,4 @@ def known_verdicts(device: torch.device, dtype: torch.dtype, quantization: str) 
         return dict.fromkeys(_names(quantization), unknown.text)
     reasons = {name: _ruled_out(name, device, dtype) for name in _names(quantization)}
     cached = {} if all(reasons.values()) else _read(_cache_file(device, dtype))
-    return {name: reason or cached.get(name, unknown).text for name, reason in reasons.items()}
+    return {name: reason or cached.get(_key(name, quantization), unknown).text for name, reason in reasons.items()}

@@ -1,6 +1,7 @@
 """The inputs on which the first-use check tries each device kernel: awkward ones, and one of a real size to time."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -10,20 +11,29 @@ from torch import Tensor
 from loratune.kernels.attention import Attention, Queries
 from loratune.kernels.gate import ACTIVATIONS
 from loratune.kernels.logprobs import LogitTransform
+from loratune.kernels.matrices.formats import Format
 from loratune.kernels.matrices.int8 import BLOCK
+from loratune.kernels.matrices.matrix import Matrix
 
 Arguments = tuple[Any, ...]
 # Tokens, outputs and inputs. Triton builds other code for widths that 16 does not divide, so both kinds are here.
 AWKWARD = [(131, 272, 320), (3, 75, 100)]
 TIMED = (4096, 4096, 4096)
+_BYTE_RANGES = {"scales": (120, 127), "zeros": (0, 16)}  # these scales are moderate, as exponents and as FP8
+
+
+def _tensors_of(matrix: Matrix) -> dict[str, Any]:
+    return {name: part for name, part in vars(matrix).items() if isinstance(part, Tensor)}
 
 
 class Inputs:
     """Seeded arguments for each op, by a method of the op's name."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, quantization: str = "mxfp4-g32") -> None:
+        """`quantization` is for the ops that serve several formats."""
         self.device = device
         self.dtype = dtype
+        self.quantization = quantization
         self.generator = torch.Generator(device).manual_seed(0)  # the run's own random state stays untouched
 
     def floats(self, *shape: int) -> Tensor:
@@ -98,19 +108,49 @@ class Inputs:
     def bounds(self, *rows: int) -> Tensor:
         return torch.tensor(rows, dtype=torch.int32, device=self.device)
 
+    def sort_into_groups(self, tokens: int, outputs: int, inputs: int) -> list[Arguments]:
+        chosen = torch.randint(5, (tokens, 9), generator=self.generator, device=self.device)
+        return [(chosen.masked_fill(chosen == 2, 0), 6)]  # one group in the middle is empty, and the last
+
     def grouped_product(self, tokens: int, outputs: int, inputs: int) -> list[Arguments]:
         bounds = self.bounds(tokens // 9, tokens // 5, tokens // 5, tokens)  # rows of no group, and an empty group
         scales = self.scales(3 * outputs).view(3, outputs, 1)
         codes = self.codes(3, outputs, inputs)
         operands = [
-            (self.floats(3, outputs, inputs).mT, None, False),
-            (self.floats(3, 16, outputs), None, True),
-            (codes.mT, scales.mT, False),
-            (codes, scales, False),
+            (self.floats(3, outputs, inputs).mT, None, bounds, False, 1.5),
+            (self.floats(3, 16, outputs), None, bounds, True),
+            (codes.mT, scales.mT, bounds, False),
+            (codes, scales, bounds, False),
         ]
         return [
-            (self.floats(tokens, stack.shape[2]), self.floats(tokens, stack.shape[1]), stack, own_scales, bounds, adds)
-            for stack, own_scales, adds in operands
+            (self.floats(tokens, stack.shape[2]), self.floats(tokens, stack.shape[1]), stack, *rest)
+            for stack, *rest in operands
+        ]
+
+    def packed_matrix(self, rows: int, columns: int) -> Matrix:
+        stored_as = Format(self.quantization, rows, columns, self.dtype)
+        matrix = stored_as.view(torch.empty(stored_as.nbytes, dtype=torch.uint8, device=self.device))
+        for name, part in _tensors_of(matrix).items():
+            if part.is_floating_point():
+                part.uniform_(*((500, 900) if name == "divisors" else (0.01, 0.03)), generator=self.generator)
+            elif name in _BYTE_RANGES:
+                part.random_(*_BYTE_RANGES[name], generator=self.generator)
+            else:
+                part.random_(256, generator=self.generator)
+                part.masked_fill_(part & 127 == 127, 0)  # in FP8, these are not numbers
+        return matrix
+
+    def unpack(self, tokens: int, outputs: int, inputs: int) -> list[Arguments]:
+        matrix: Any = self.packed_matrix(outputs + 2, inputs + inputs % 2).slice(2, outputs + 2)
+        return [(matrix.codes, matrix, self.dtype)]
+
+    def packed_product(self, tokens: int, outputs: int, inputs: int) -> list[Arguments]:
+        inputs += -inputs % (BLOCK if self.quantization in ("nf4", "fp4") else 2)
+        matrix = self.packed_matrix(3 * outputs, inputs)
+        bounds = self.bounds(tokens // 9, tokens // 5, tokens // 5, tokens)
+        return [
+            (self.floats(tokens, outputs), self.floats(tokens, inputs), matrix, bounds, True),
+            (self.floats(tokens, inputs), self.floats(tokens, outputs), matrix, bounds, False),
         ]
 
     def grouped_outer_product(self, tokens: int, outputs: int, inputs: int) -> list[Arguments]:
@@ -147,6 +187,8 @@ def copied(value: Any, device: torch.device, widen: bool = False) -> Any:
     """Arguments on `device`, safe to overwrite. With `widen`, every float is fp32."""
     if isinstance(value, Queries):
         return Queries(value.lengths, value.boundaries.to(device))
+    if isinstance(value, Matrix):
+        return replace(value, **{name: copied(part, device) for name, part in _tensors_of(value).items()})
     if isinstance(value, tuple):
         return tuple(copied(item, device, widen) for item in value)
     if isinstance(value, Tensor) and widen and value.is_floating_point():

@@ -13,6 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from loratune.kernels.cuda.launch import dense_rows, launch
+from loratune.kernels.cuda.low_bit import operands, unpacked
+from loratune.kernels.grouped import Sorted
+from loratune.kernels.matrices.matrix import Matrix
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _ROWS = 64
@@ -27,25 +30,52 @@ def _dot(left, right, total):
     return tl.dot(left, right, total)
 
 
-@triton.jit(do_not_specialize=["bounds", "groups"])
-def _product(
-    out, x, matrices, scales, bounds, groups, depth, width,
-    out_stride, x_stride, group_stride, depth_stride, width_stride,
-    SCALED: tl.constexpr, ADDS: tl.constexpr, GROUPS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
-    """A tile a program. No tile straddles two groups, and the programs past the last tile do nothing."""
-    across = tl.cdiv(width, COLUMNS)
-    tile = tl.program_id(0) // across
+@triton.jit(do_not_specialize=["rows", "per_token", "count"])
+def _sort(chosen, choices, places, tokens, groups, bounds, rows, per_token, count, BLOCK: tl.constexpr):
+    """A group a program: it counts the choices of earlier groups, and then numbers its own."""
+    group = tl.program_id(0)
+    earlier = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, rows, BLOCK):
+        own = start + tl.arange(0, BLOCK)
+        earlier += (tl.load(chosen + own, mask=own < rows, other=count) < group).to(tl.int32)
+    first = tl.sum(earlier, 0)
+    tl.store(bounds + group, first)
+
+    for start in range(0, rows, BLOCK):
+        own = start + tl.arange(0, BLOCK)
+        found = tl.load(chosen + own, mask=own < rows, other=-1)
+        is_ours = tl.minimum(found, count) == group  # one more program takes the choices of no group
+        targets = first + tl.cumsum(is_ours.to(tl.int32), 0) - 1
+        tl.store(choices + targets, own, mask=is_ours)
+        tl.store(places + own, targets, mask=is_ours)
+        tl.store(tokens + targets, own // per_token, mask=is_ours)
+        tl.store(groups + targets, found, mask=is_ours)
+        first += tl.sum(is_ours.to(tl.int32), 0)
+
+
+@triton.jit
+def _find_tile(tile, bounds, groups, GROUPS: tl.constexpr, ROWS: tl.constexpr):
+    """Its group, and which of that group's tiles it is. No tile straddles two groups."""
     every = tl.arange(0, GROUPS)
     starts = tl.load(bounds + every, mask=every < groups, other=0)
     stops = tl.load(bounds + every + 1, mask=every < groups, other=0)
     tiles = (stops - starts + ROWS - 1) // ROWS
     are_passed = tl.cumsum(tiles, 0) <= tile
-    group = tl.sum(are_passed.to(tl.int32), 0)
+    return tl.sum(are_passed.to(tl.int32), 0), tile - tl.sum(tl.where(are_passed, tiles, 0), 0)
+
+
+@triton.jit(do_not_specialize=["bounds", "groups"])
+def _product(
+    out, x, matrices, scales, bounds, groups, depth, width, factor,
+    out_stride, x_stride, group_stride, depth_stride, width_stride,
+    SCALED: tl.constexpr, ADDS: tl.constexpr, GROUPS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """A tile a program. The programs past the last tile do nothing."""
+    across = tl.cdiv(width, COLUMNS)
+    group, tile = _find_tile(tl.program_id(0) // across, bounds, groups, GROUPS, ROWS)
     if group < groups:
-        tiles_before = tl.sum(tl.where(are_passed, tiles, 0), 0)
-        rows = tl.load(bounds + group).to(tl.int64) + (tile - tiles_before) * ROWS + tl.arange(0, ROWS)[:, None]
+        rows = tl.load(bounds + group).to(tl.int64) + tile * ROWS + tl.arange(0, ROWS)[:, None]
         columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         in_rows = rows < tl.load(bounds + group + 1)
         in_columns = columns < width
@@ -65,10 +95,43 @@ def _product(
         if SCALED == "width":
             total *= tl.load(scales + group * width + columns, mask=in_columns, other=0.0)
 
+        total *= factor
         target = out + rows * out_stride + columns
         if ADDS:
             total += tl.load(target, mask=in_rows & in_columns, other=0.0).to(tl.float32)
         tl.store(target, total.to(out.dtype.element_ty), mask=in_rows & in_columns)
+
+
+@triton.jit(do_not_specialize=["bounds", "groups"])
+def _packed_product(
+    out, x, codes, scales, extra, size, bounds, groups, depth, width, out_stride, x_stride,
+    KIND: tl.constexpr, SPAN: tl.constexpr, TRANSPOSED: tl.constexpr, GROUPS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """As `_product`. A group's weights are [width, depth] if they are to be transposed, else [depth, width]."""
+    across = tl.cdiv(width, COLUMNS)
+    group, tile = _find_tile(tl.program_id(0) // across, bounds, groups, GROUPS, ROWS)
+    if group < groups:
+        rows = tl.load(bounds + group).to(tl.int64) + tile * ROWS + tl.arange(0, ROWS)[:, None]
+        in_rows = rows < tl.load(bounds + group + 1)
+        first_column = tl.program_id(0) % across * COLUMNS
+        columns = first_column + tl.arange(0, COLUMNS)
+
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for start in range(0, depth, DEPTH):
+            inner = start + tl.arange(0, DEPTH)
+            left = tl.load(x + rows * x_stride + inner[None, :], in_rows & (inner[None, :] < depth), other=0.0)
+            # Past an edge the last row is read again. It meets zeros, or its results are never stored.
+            if TRANSPOSED:
+                lines = group.to(tl.int64) * width + tl.minimum(columns, width - 1)[:, None]
+                right = unpacked(codes, scales, extra, lines, start, depth, size, KIND, COLUMNS, DEPTH, SPAN)
+                total = _dot(left, tl.trans(right.to(left.dtype)), total)
+            else:
+                lines = group.to(tl.int64) * depth + tl.minimum(inner, depth - 1)[:, None]
+                right = unpacked(codes, scales, extra, lines, first_column, width, size, KIND, DEPTH, COLUMNS, SPAN)
+                total = _dot(left, right.to(left.dtype), total)
+        inside = in_rows & (columns[None, :] < width)
+        tl.store(out + rows * out_stride + columns[None, :], total.to(out.dtype.element_ty), mask=inside)
 
 
 @triton.jit
@@ -97,8 +160,21 @@ def _outer_product(
     tl.store(target, total, mask=(lines < height) & (columns < width))
 
 
+def sort_into_groups(chosen: Tensor, count: int) -> Sorted:
+    rows = chosen.numel()
+    indices = [chosen.new_empty(rows, dtype=torch.int64) for _ in range(4)]
+    bounds = chosen.new_empty(count + 1, dtype=torch.int32)
+    launch(_sort, count + 1, chosen.contiguous(), *indices, bounds, rows, chosen.shape[1], count, BLOCK=1024)
+    return Sorted._make([*indices, bounds])
+
+
+def _programs(rows: int, groups: int, width: int, tile_columns: int) -> int:
+    """Each group may end in a tile that is not full."""
+    return (rows // _ROWS + min(groups, rows)) * triton.cdiv(width, tile_columns)
+
+
 def grouped_product(
-    out: Tensor, x: Tensor, matrices: Tensor, scales: Tensor | None, bounds: Tensor, adds: bool
+    out: Tensor, x: Tensor, matrices: Tensor, scales: Tensor | None, bounds: Tensor, adds: bool, factor: float = 1.0
 ) -> Tensor:
     x = dense_rows(x)
     groups, depth, width = matrices.shape
@@ -107,13 +183,26 @@ def grouped_product(
         scaled = "width" if scales.shape[1:] == (1, width) else "depth"
     # Widths that 16 does not divide take more registers.
     columns = 128 if width > 32 and width % 16 == depth % 16 == 0 else 32
-    # Each group may end in a tile that is not full.
-    programs = (len(x) // _ROWS + min(groups, len(x))) * triton.cdiv(width, columns)
+    programs = _programs(len(x), groups, width, columns)
     launch(
         _product, programs, out, x, matrices, x if scales is None else scales.contiguous(), bounds,
-        groups, depth, width, out.stride(0), x.stride(0), *matrices.stride(),
+        groups, depth, width, float(factor), out.stride(0), x.stride(0), *matrices.stride(),
         SCALED=scaled, ADDS=adds, GROUPS=triton.next_power_of_2(groups),
         ROWS=_ROWS, COLUMNS=columns, DEPTH=_DEPTH, num_warps=8 if columns == 128 else 4, num_stages=3,
+    )  # fmt: skip
+    return out
+
+
+def packed_product(out: Tensor, x: Tensor, matrix: Matrix, bounds: Tensor, transposed: bool) -> Tensor:
+    x = dense_rows(x)
+    groups = len(bounds) - 1
+    width = out.shape[1]
+    stored = operands(matrix)
+    launch(
+        _packed_product, _programs(len(x), groups, width, 128), out, x, *stored.arguments, bounds,
+        groups, x.shape[1], width, out.stride(0), x.stride(0),
+        **stored.constants, TRANSPOSED=transposed, GROUPS=triton.next_power_of_2(groups),
+        ROWS=_ROWS, COLUMNS=128, DEPTH=2 * _DEPTH, num_warps=8, num_stages=2,
     )  # fmt: skip
     return out
 

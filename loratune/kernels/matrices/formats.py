@@ -42,7 +42,7 @@ def grouped_name(kind: str, group: int) -> str:
     return f"{kind}-g{group}" if group else kind
 
 
-def _kind_and_group(quantization: str) -> tuple[str, int]:
+def kind_and_group(quantization: str) -> tuple[str, int]:
     kind, _, group = quantization.partition("-g")
     return kind, int(group or 0)
 
@@ -73,7 +73,7 @@ class Format:
     dtype: torch.dtype  # of unquantized weights
 
     def _parts(self) -> list[_Part]:
-        kind, group = _kind_and_group(self.quantization)
+        kind, group = kind_and_group(self.quantization)
         if kind in _GROUPED_CLASSES:
             parts = _GROUPED_CLASSES[kind].grouped_parts(self.rows, self.columns, group_count(self.columns, group))
         else:
@@ -91,7 +91,7 @@ class Format:
         for part in self._parts():
             tensors[part.name] = raw[offset : offset + part.nbytes].view(part.dtype).view(part.shape)
             offset += part.aligned_bytes
-        kind, group = _kind_and_group(self.quantization)
+        kind, group = kind_and_group(self.quantization)
         if kind in _GROUPED_CLASSES:
             return _GROUPED_CLASSES[kind](self.rows, self.columns, group, **tensors)
         return _CLASSES[kind](self.rows, self.columns, **tensors)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from loratune.kernels.choosing.choice import kernel_op
 from loratune.kernels.matrices.matrix import Matrix, Parts
 
 _FP4_SHIFT = 14  # fp16's exponent bias less E2M1's
@@ -67,8 +68,15 @@ class GroupedMatrix(Matrix):
         return replace(self, rows=stop - start, **parts)
 
     def tile(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
-        values = self.slice(start, stop)._floats().flatten(1)
-        return values[:, : self.columns].to(dtype).contiguous()
+        rows = self.slice(start, stop)
+        return unpack(rows.codes, rows, dtype)
+
+
+@kernel_op
+def unpack(codes: Tensor, matrix: GroupedMatrix, dtype: torch.dtype) -> Tensor:
+    """The whole matrix in floats. `codes` are its own, and say which device's kernel applies."""
+    values = matrix._floats().flatten(1)
+    return values[:, : matrix.columns].to(dtype).contiguous()
 
 
 @dataclass
@@ -142,8 +150,7 @@ class ActOrderInt4Matrix(Int4Matrix):
     def grouped_parts(rows: int, columns: int, groups: int) -> Parts:
         return Int4Matrix.grouped_parts(rows, columns, groups) | {"column_groups": ((columns,), torch.int32)}
 
-    def _floats(self) -> Tensor:
-        values = nibbles(self.codes).float()
-        values.sub_(self.zeros.index_select(1, self.column_groups))
-        values.mul_(self.scales.index_select(1, self.column_groups))
-        return values[:, None]
+    def tile(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        values = nibbles(self.codes[start:stop]).float()
+        values.sub_(self.zeros[start:stop].index_select(1, self.column_groups))
+        return values.mul_(self.scales[start:stop].index_select(1, self.column_groups)).to(dtype)

@@ -8,7 +8,7 @@ import gpu_check
 import pytest
 import yaml
 
-from loratune.kernels.choosing.catalog import KERNELS
+from loratune.kernels.choosing.catalog import kernels_for
 from tests.cards.expectations import TOLERANCES
 from tests.reference import assert_same_step, one_step_keys, stored_step
 
@@ -33,9 +33,8 @@ def test_doctor_finds_the_cards_every_kernel_right_and_nccl_working(tmp_path):
     assert found["collective"]["detail"].startswith("nccl sums across 2")
     assert found["links"]["status"] == "ok"
     assert found["bitsandbytes"]["detail"] == "NF4 works on cuda:0"
-    assert {name: found[name]["detail"] for name in KERNELS} == {
-        name: f"cuda:0: {kernel.maker}" for name, kernel in KERNELS.items()
-    }
+    for kernel in kernels_for("int8"):
+        assert found[kernel.name]["detail"] == f"cuda:0: {kernel.maker}"
 
 
 def test_train_starts_its_own_workers_on_the_tuned_path(small, tmp_path):

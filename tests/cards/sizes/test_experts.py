@@ -5,7 +5,7 @@ from standin import counts
 
 from loratune.model import experts
 
-# Narrow, so that the weights load quickly. A stack of Qwen3-30B-A3B's size takes some more tiles in NF4.
+# Narrow, so that the weights load quickly.
 SIZES = {"num_hidden_layers": 1, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 64}
 
 
@@ -23,5 +23,5 @@ def test_experts_take_few_launches_and_no_wait(train, warned, monkeypatch, quant
     monkeypatch.setattr("loratune.model.conversion.run_experts", counted)
     train(2, family="qwen3_moe", sizes=SIZES, quantization=quantization)
     launches, waits = costs[-1]
-    assert 0 < launches < 60 and waits == 0
+    assert 0 < launches < 25 and waits == 0
     assert warned() == []

@@ -21,4 +21,4 @@ def test_adapted_experts_match_peft(tmp_path, dtype, quantization):
     if quantization == "none":
         reference.assert_same_step(ours, expected, TOLERANCES[dtype])
     assert reference.cosine(ours, expected) > 0.99
-    assert ({"grouped._product", "grouped._outer_product"} <= kernels) == (dtype == "bf16")
+    assert ({"grouped._sort", "grouped._product", "grouped._outer_product"} <= kernels) == (dtype == "bf16")

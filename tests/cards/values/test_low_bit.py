@@ -5,7 +5,7 @@ import torch
 
 from loratune.kernels.matrices.formats import Format
 from tests import reference
-from tests.cards.expectations import TOLERANCES
+from tests.cards.expectations import TOLERANCES, kernels_launched
 from tests.weights.makers import MAKERS, publish
 
 
@@ -28,5 +28,9 @@ def test_a_step_of_gpt_oss_in_mxfp4(tmp_path):
     packed, floats = publish(model, MAKERS["mxfp4"], tmp_path)
     rows = reference.token_rows([9, 4])
     adapter = reference.moved_adapter(tmp_path / "adapter", floats, target_modules=["q_proj", "v_proj"])
-    ours = reference.our_step(packed, adapter, rows, tmp_path / "out", devices=1)
-    reference.assert_same_step(ours, reference.peft_step(floats, adapter, rows), TOLERANCES["fp32"])
+    expected = reference.peft_step(floats, adapter, rows)
+    for dtype in ("fp32", "bf16"):
+        with kernels_launched() as kernels:
+            ours = reference.our_step(packed, adapter, rows, tmp_path / dtype, devices=1, dtype=dtype)
+        reference.assert_same_step(ours, expected, TOLERANCES[dtype])
+    assert "grouped._packed_product" in kernels

@@ -17,12 +17,13 @@ from tests.kernels.parity import frozen, outputs_and_gradients
 
 CPU = torch.device("cpu")
 SETUP = CPU, torch.bfloat16, "int8"
+FOR_INT8 = [kernel.name for kernel in kernels_for("int8")]
 
 
 @pytest.fixture
 def kernels(monkeypatch, tmp_path):
     """Stand-ins by op name. They start out right, and twice as fast as torch."""
-    routes = {name: kernel.torch_route() for name, kernel in KERNELS.items()}
+    routes = {name: KERNELS[name].torch_route() for name in FOR_INT8}
     routes["fp32_product"] = lambda left, right: left.float() @ right.float()  # unrounded, as cuBLAS's is
     stand_ins = {name: lambda *args, route=route: route(*args) for name, route in routes.items()}
     monkeypatch.setenv("LORATUNE_CACHE", str(tmp_path))
@@ -43,13 +44,13 @@ def step():
 
 def test_the_cpu_runs_no_check(monkeypatch, tmp_path):
     monkeypatch.setenv("LORATUNE_CACHE", str(tmp_path))
-    assert check_kernels(*SETUP) == known_verdicts(*SETUP) == dict.fromkeys(KERNELS, "torch")
+    assert check_kernels(*SETUP) == known_verdicts(*SETUP) == dict.fromkeys(FOR_INT8, "torch")
     assert not choice.kernels and not list(tmp_path.iterdir())
 
 
 def test_an_imagined_card_has_no_verdict_yet():
     assert known_verdicts(torch.device("cuda:99"), torch.bfloat16, "nf4") == {
-        name: "checked on first use" for name in KERNELS if name not in INT8_OPS
+        name: "checked on first use" for name in [*FOR_INT8, "packed_product"] if name not in INT8_OPS
     }
 
 
@@ -108,6 +109,15 @@ def test_a_slower_kernel_is_not_chosen(kernels, monkeypatch, said):
     )
 
 
+def test_a_kernel_for_several_formats_has_a_verdict_for_each(kernels):
+    unpack = KERNELS["unpack"].torch_route()
+    kernels["packed_product"] = KERNELS["packed_product"].torch_route()
+    kernels["unpack"] = lambda codes, matrix, dtype: unpack(codes, matrix, dtype) * (2 if matrix.group == 16 else 1)
+    assert check_kernels(CPU, torch.bfloat16, "mxfp4-g32")["unpack"].startswith("Triton")
+    assert known_verdicts(CPU, torch.bfloat16, "nvfp4-g16")["unpack"] == "checked on first use"
+    assert "is wrong" in check_kernels(CPU, torch.bfloat16, "nvfp4-g16")["unpack"]
+
+
 def test_a_trial_keeps_its_awkward_layout():
     view = torch.randn(5, 32).bfloat16()[:, 16:]
     copy = trials.copied(view, CPU)
@@ -161,7 +171,7 @@ def test_device_mode_takes_what_is_right_without_timing_it(kernels, monkeypatch)
     monkeypatch.setattr(first_use, "_seconds", None)
     kernels["turn"] = FAULTS["turn"]
     check_kernels(*SETUP)
-    assert {name for name, _ in choice.kernels} == set(KERNELS) - {"turn"}
+    assert {name for name, _ in choice.kernels} == set(FOR_INT8) - {"turn"}
     monkeypatch.delenv("LORATUNE_KERNELS")
     assert set(known_verdicts(*SETUP).values()) == {"checked on first use"}  # an untimed verdict serves no other mode
 
@@ -170,7 +180,7 @@ def test_unchecked_mode_takes_every_kernel_and_keeps_no_verdict(kernels, monkeyp
     monkeypatch.setenv("LORATUNE_KERNELS", "unchecked")
     monkeypatch.setattr(first_use, "_try", None)
     assert all("unchecked" in verdict for verdict in check_kernels(*SETUP).values())
-    assert len(choice.kernels) == len(KERNELS) and not list(tmp_path.iterdir())
+    assert len(choice.kernels) == len(FOR_INT8) and not list(tmp_path.iterdir())
 
 
 def test_a_misspelt_mode_is_refused(monkeypatch):

@@ -38,6 +38,7 @@ def _grouped_outer(arguments):
 # From a kernel's "module.function" to a function of its arguments by name. A caller may add to it.
 product_flops = {
     "loratune.kernels.cuda.grouped._product": _grouped,
+    "loratune.kernels.cuda.grouped._packed_product": _grouped,
     "loratune.kernels.cuda.grouped._outer_product": _grouped_outer,
     "loratune.kernels.cuda.int8._forward": _int8_forward,
     "loratune.kernels.cuda.int8._backward": _int8_backward,
