@@ -50,7 +50,7 @@ DEFAULTS = [
 CHOICES = {
     "strategy": "auto single ddp fsdp device_map offload",
     "dtype": "auto bf16 fp16 fp32",
-    "quantization": "none int8 nf4",
+    "quantization": "none int8 fp8 nf4",
     "lr_scheduler_type": "cosine linear constant",
     "optimizer": "adamw adamw_8bit",
     "report_to": "tensorboard wandb mlflow",

@@ -14,6 +14,7 @@ _ADVICE = {
     ),
     "per_device_eval_batch_size eval_batch_size": "Remove it: evaluation is batched by `micro_batch_tokens`.",
     "load_in_8bit use_8bit int8 8bit llm_int8_threshold": "Write `quantization: int8`.",
+    "load_in_fp8 fp8 float8": "Write `quantization: fp8`.",
     "load_in_4bit use_4bit 4bit qlora bnb_4bit_quant_type bnb_4bit_use_double_quant": "Write `quantization: nf4`.",
     "quantization_config bnb_config": "Write `quantization: int8` or `quantization: nf4`.",
     "device_map": "Remove it: the placement is chosen for you. To force one, write `strategy: device_map`.",

@@ -13,7 +13,7 @@ from loratune.config.objectives import ALL_OBJECTIVE_KEYS, OBJECTIVES
 from loratune.system.sizes import MB, parse_size
 
 Strategy = Literal["single", "ddp", "fsdp", "device_map", "offload"]
-Quantization = Literal["none", "int8", "nf4"]
+Quantization = Literal["none", "int8", "fp8", "nf4"]
 if TYPE_CHECKING:
     ObjectiveName = str
 else:

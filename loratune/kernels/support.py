@@ -20,6 +20,7 @@ class Support:
     tile_elements: int
     cuda: bool = False  # operands need the shapes and layouts of CUDA's libraries
     capability: tuple[int, int] | None = None  # a card's, which says what kernels it can run
+    fp8: bool = False
 
     def product_dtype(self, dtype: torch.dtype) -> torch.dtype:
         native = {torch.bfloat16: self.bf16, torch.float16: self.fp16}.get(dtype, True)
@@ -31,6 +32,7 @@ def cuda_support(capability: tuple[int, int]) -> Support:
         bf16=capability >= (8, 0),
         fp16=True,
         int8=capability >= (7, 5),
+        fp8=capability >= (8, 9),
         tile_elements=2**26,
         cuda=True,
         capability=capability,

@@ -12,7 +12,7 @@ import torch
 from loratune.config import Config
 from loratune.errors import InputError
 from loratune.system.internals import ORIGIN_KEY
-from loratune.weights.prequantized import stored_quantization
+from loratune.weights.prequantized import check_can_become, stored_quantization
 from loratune.weights.source import auto_class
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -76,12 +76,10 @@ class ModelSpec:
         """The frozen layers' format: the checkpoint's own if it is quantized, else the one that was asked for."""
         stored = stored_quantization(self.model_config)
         wanted = self.config.quantization
-        if stored and wanted != "none" and (stored == "bnb_int8") != (wanted == "int8"):
-            raise InputError(
-                f"{self.config.model} is quantized already ({stored}), so it cannot become {wanted}. "
-                "Remove `quantization`, or use the unquantized model."
-            )
-        return stored or wanted
+        if not stored:
+            return wanted
+        check_can_become(self.config.model, stored, wanted)
+        return wanted if wanted == "fp8" else stored  # the same bytes, with FP8 products
 
     @property
     def quantizes_on_load(self) -> bool:

@@ -17,6 +17,7 @@ from loratune.weights.prequantized import stored_quantization
 _WORTH_COMPILING_ON_CPU = 3600  # seconds of training
 _WORTH_COMPILING_ON_CARD = 300
 _GAIN_WORTH_ADVISING = 1.2
+_GAIN_WORTH_FP8 = 1.1  # over int8, which is more exact
 
 
 def worth_compiling(problem: Problem, chosen: Candidate) -> bool:
@@ -137,7 +138,8 @@ def _model_notes(problem: Problem) -> Iterator[str]:
         yield f"The model's own code is not run: transformers' built-in {spec.model_config.model_type} class is."
     stored = stored_quantization(spec.model_config)
     if stored:
-        yield f"The checkpoint is quantized already ({stored}), and is used as it is, with float products."
+        products = "FP8" if spec.quantization == "fp8" and problem.devices.support.fp8 else "float"
+        yield f"The checkpoint is quantized already ({stored}), and is used as it is, with {products} products."
     if problem.size.has_experts:
         yield f"{_experts_note(problem)} The router's auxiliary loss is not added."
 
@@ -147,6 +149,8 @@ def _precision_notes(problem: Problem) -> Iterator[str]:
     support = problem.devices.support
     if spec.quantization == "int8" and not support.int8:
         yield "This device has no int8 instructions, so int8 saves memory here and its products run in floats."
+    if spec.quantization == "fp8" and not support.fp8:
+        yield "This device has no FP8 instructions, so fp8 saves memory here and its products run in floats."
     if problem.devices.on_cpu:
         is_native = spec.dtype == "fp32" or (spec.dtype == "bf16" and support.bf16)
         if not is_native:
@@ -155,23 +159,44 @@ def _precision_notes(problem: Problem) -> Iterator[str]:
         yield "This card has no bf16, and this architecture overflows fp16, so it computes in fp32, which is slower."
 
 
-def _int8_notes(problem: Problem, chosen: Candidate) -> Iterator[str]:
-    """The gain is for the same micro-batches. The memory that int8 frees can only add to it."""
+def _8_bit_notes(problem: Problem, chosen: Candidate) -> Iterator[str]:
+    """Which of int8 and fp8 suits the device. A gain is for the same micro-batches: freed memory can only add to it."""
     plan = chosen.plan
-    if problem.spec.quantization != "none":
+    current = problem.spec.quantization
+    stored = stored_quantization(problem.spec.model_config)
+
+    def gain_of(name: str) -> float:
+        return chosen.seconds / Clock(problem, plan.strategy, name, chosen.work.cards).step_seconds(chosen.work, plan)
+
+    has_fp8 = problem.devices.support.fp8
+    if stored:
+        if current == "e4m3" and has_fp8 and gain_of("fp8") >= _GAIN_WORTH_ADVISING:
+            yield f"`quantization: fp8` would round activations too, and {_faster(gain_of('fp8'))}."
         return
-    gain = chosen.seconds / Clock(problem, plan.strategy, "int8", chosen.work.cards).step_seconds(chosen.work, plan)
-    if gain >= _GAIN_WORTH_ADVISING:
-        effect = f"make a step about {gain:.1f}x as fast here, by estimate"
-    elif plan.strategy == "offload" or plan.recomputed_layers:
-        effect = "leave more room for activations, though its products gain little here"
-    else:
-        return
-    yield f"`quantization: int8` would shrink the weights and {effect}. It changes the result a little."
+
+    best = "fp8" if has_fp8 and gain_of("fp8") >= _GAIN_WORTH_FP8 * gain_of("int8") else "int8"
+    gain = gain_of(best)
+    cost = "It changes the result a little." if best == "int8" else "It changes the result more than int8 does."
+    if current == "none" and gain >= _GAIN_WORTH_ADVISING:
+        yield f"`quantization: {best}` would shrink the weights and {_faster(gain)}. {cost}"
+    elif current == "none" and (plan.strategy == "offload" or plan.recomputed_layers):
+        yield (
+            "`quantization: int8` would shrink the weights and leave more room for activations, though its products "
+            "gain little here. It changes the result a little."
+        )
+    elif (current, best) == ("int8", "fp8"):
+        yield f"`quantization: fp8` would {_faster(gain)}. {cost}"
+    elif (current, best) == ("fp8", "int8"):
+        speed = _faster(gain) if gain >= _GAIN_WORTH_FP8 else "be about as fast here"
+        yield f"`quantization: int8` is more exact than fp8, and would {speed}."
+
+
+def _faster(gain: float) -> str:
+    return f"make a step about {gain:.1f}x as fast here, by estimate"
 
 
 def notes(problem: Problem, chosen: Candidate) -> list[str]:
-    found = [*_model_notes(problem), *_precision_notes(problem), *_int8_notes(problem, chosen)]
+    found = [*_model_notes(problem), *_precision_notes(problem), *_8_bit_notes(problem, chosen)]
     found += _fetching_notes(problem, chosen)
     if not chosen.work.activations.traced:
         found.insert(0, "Activation memory is a rough estimate for this model.")
@@ -187,7 +212,7 @@ def _changes_to_try(problem: Problem) -> dict[str, list[Any]]:
         changes["strategy"] = ["auto"]
     if config.micro_batch_tokens != "auto":
         changes["micro_batch_tokens"] = ["auto"]
-    if problem.spec.quantization in ("none", "int8"):
+    if problem.spec.quantization in ("none", "int8", "fp8") and not stored_quantization(problem.spec.model_config):
         changes["quantization"] = ["int8", "nf4"]
     key, length = ("max_new_tokens", config.max_new_tokens) if problem.data.rollouts else ("max_length", longest)
     changes[key] = [length // share for share in (2, 4, 16) if length // share >= 64]

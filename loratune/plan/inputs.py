@@ -225,6 +225,7 @@ class LayerShape:
     windowed_share: float  # of the layers
     experts: int
     expert_share: float = 1.0  # of the experts, those that a token meets
+    active_expert_parameters: float = 0.0
 
     @classmethod
     def of(cls, network: Network) -> "LayerShape":
@@ -234,14 +235,16 @@ class LayerShape:
         chosen = _config_number(spec, "num_experts_per_tok", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")
         expert_share = chosen / experts if experts and chosen else 1
 
-        parameters = active = last = widths = 0.0
+        parameters = active = in_experts = last = widths = 0.0
         for block in network.layer_blocks or [network.rest]:
             used = 0.0
             for frozen in block.frozen_weights:
-                share = expert_share if ".experts." in frozen.name else 1
+                is_expert = ".experts." in frozen.name
+                share = expert_share if is_expert else 1
                 used = share * frozen.format.rows * frozen.format.columns
                 parameters += frozen.format.rows * frozen.format.columns
                 active += used
+                in_experts += used if is_expert else 0
                 widths += share * (frozen.format.rows + frozen.format.columns)
             last += used
 
@@ -258,6 +261,7 @@ class LayerShape:
             windowed_share=kinds.count("sliding_attention") / len(kinds),
             experts=experts if network.has_experts else 0,
             expert_share=expert_share,
+            active_expert_parameters=in_experts / count,
         )
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # How often a pass reads or writes each value that enters or leaves a product: norms, RoPE, the gate and adapters.
 _FORWARD_TRAFFIC = 2.5
 _BACKWARD_TRAFFIC = 4
-_INT8_TRAFFIC = 1.2  # more, to quantize
+_QUANTIZING_TRAFFIC = 1.2  # more, for 8-bit products
 _PIECE_TRAFFIC = 1  # more, in a layer that runs in pieces
 _SHARED_BUS = 0.05  # of a copy's time, what computing beside it loses
 _LOGIT_TRAFFIC = 4
@@ -48,7 +48,7 @@ class PassTimes:
 
 
 class Clock:
-    """Estimates one strategy's steps. With `quantization`, as if the weights were stored in that way.
+    """Estimates one strategy's steps. With `quantization`, as if the weights were in that 8-bit format.
 
     `cards` is how many offload takes.
     """
@@ -67,20 +67,26 @@ class Clock:
         self._widens = self._dtype != DTYPES[spec.storage_dtype]
 
         stored_as = quantization or spec.quantization
-        self._in_int8 = stored_as == "int8" and support.int8
-        self._converts = not self._in_int8 and (stored_as != "none" or self._widens)
+        self._in_8_bits = (stored_as == "int8" and support.int8) or (stored_as == "fp8" and support.fp8)
+        self._8_bit_rate = self.speeds.fp8_flops if stored_as == "fp8" else self.speeds.int8_ops
+        self._converts = not self._in_8_bits and (stored_as != "none" or self._widens)
         # Links carry the stored bytes, so those of the plan are scaled to the quantization that is asked about.
-        self._stored_share = 1 / DTYPES[spec.storage_dtype].itemsize if quantization == "int8" else 1
+        would_shrink = quantization and spec.quantization == "none"
+        self._stored_share = 1 / DTYPES[spec.storage_dtype].itemsize if would_shrink else 1
         self._layer_bytes = self._stored_share * (problem.size.layer_matrices or problem.size.rest.matrices)
         self._layer_bytes /= self._layers
 
     def _products(self, tokens: float) -> float:
         """One pass over a layer's frozen matrices."""
         shape = self._problem.size.layer_shape
-        rate = self.speeds.int8_ops if self._in_int8 else self._float_flops
-        computing = 2 * tokens * shape.active_parameters / rate
+        in_floats = shape.active_parameters
+        if self._in_8_bits:  # on a card, experts' weights are widened
+            in_floats = 0 if self._problem.devices.on_cpu else shape.active_expert_parameters
+        computing = 2 * tokens * in_floats / self._float_flops
+        if self._in_8_bits:
+            computing += 2 * tokens * (shape.active_parameters - in_floats) / self._8_bit_rate
 
-        operand_bytes = shape.parameters * (1 if self._in_int8 else self._dtype.itemsize)
+        operand_bytes = shape.parameters * (1 if self._in_8_bits else self._dtype.itemsize)
         reading = operand_bytes / self.speeds.memory_bytes
         converting = (self._layer_bytes + operand_bytes) / self.speeds.memory_bytes if self._converts else 0
         # A product reads its weights while it computes: the longer counts, with a soft corner between them.
@@ -111,7 +117,7 @@ class Clock:
         active_adapters = size.adapters - size.whole_modules - size.expert_adapters * (1 - shape.expert_share)
         adapters = 2 * tokens * (active_adapters / 4 / self._layers) / self._float_flops  # 4 bytes a parameter
         one_sweep = tokens * shape.widths * self._dtype.itemsize / self.speeds.memory_bytes
-        quantizing = _INT8_TRAFFIC * one_sweep if self._in_int8 else 0
+        quantizing = _QUANTIZING_TRAFFIC * one_sweep if self._in_8_bits else 0
 
         for_experts = _EXPERT_LAUNCHES * shape.experts
         if not self._problem.devices.on_cpu:

@@ -23,6 +23,12 @@ def int8_mm(left: Tensor, right: Tensor) -> Tensor:
     return torch._int_mm(left, right)
 
 
+def fp8_mm(left: Tensor, right: Tensor, row_scales: Tensor, column_scales: Tensor) -> Tensor:
+    import torch
+
+    return torch._scaled_mm(left, right, row_scales, column_scales, out_dtype=torch.bfloat16)
+
+
 def softmax_backward(grad: Tensor, probabilities: Tensor) -> Tensor:
     import torch
 

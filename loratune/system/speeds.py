@@ -14,6 +14,7 @@ class Speeds:
 
     half_flops: float  # in bf16 or fp16 products
     int8_ops: float
+    fp8_flops: float
     fp32_flops: float
     memory_bytes: float
     bus_bytes: float  # to or from the host's memory
@@ -37,6 +38,7 @@ class CardModel(NamedTuple):
     multiprocessors: int
     half_teraflops: float
     int8_teraops: float
+    fp8_teraflops: float  # 0 where it has no such products
     fp32_teraflops: float
     memory_gigabytes: float
     bus_gigabytes: float
@@ -48,20 +50,20 @@ class CardModel(NamedTuple):
 
 
 CARD_MODELS = (
-    CardModel("V100", 16384, (7, 0), 80, 90, 90, 13, 760, 12, 110),
-    CardModel("T4", 15360, (7, 5), 40, 28, 55, 4, 240, 12, 6),
-    CardModel("A100", 40960, (8, 0), 108, 235, 370, 18, 1550, 25, 200),
-    CardModel("A10G", 23028, (8, 6), 80, 62, 120, 20, 500, 25, 12),
-    CardModel("A40", 46068, (8, 6), 84, 110, 190, 22, 590, 25, 12),
-    CardModel("A6000", 49140, (8, 6), 84, 115, 200, 23, 650, 25, 12),
-    CardModel("RTX3090", 24576, (8, 6), 82, 62, 170, 22, 800, 25, 5),
-    CardModel("L4", 23034, (8, 9), 58, 55, 110, 12, 250, 25, 12),
-    CardModel("L40S", 46068, (8, 9), 142, 220, 380, 42, 730, 25, 12),
-    CardModel("RTX4090", 24564, (8, 9), 128, 145, 400, 52, 860, 25, 5),
-    CardModel("H100", 81559, (9, 0), 132, 620, 780, 48, 2850, 50, 350),
-    CardModel("H200", 143771, (9, 0), 132, 620, 780, 48, 4100, 50, 350),
-    CardModel("B200", 183359, (10, 0), 148, 1300, 1500, 60, 6500, 50, 650),
-    CardModel("RTX5090", 32607, (12, 0), 170, 190, 520, 65, 1520, 50, 10),
+    CardModel("V100", 16384, (7, 0), 80, 90, 90, 0, 13, 760, 12, 110),
+    CardModel("T4", 15360, (7, 5), 40, 28, 55, 0, 4, 240, 12, 6),
+    CardModel("A100", 40960, (8, 0), 108, 235, 370, 0, 18, 1550, 25, 200),
+    CardModel("A10G", 23028, (8, 6), 80, 62, 120, 0, 20, 500, 25, 12),
+    CardModel("A40", 46068, (8, 6), 84, 110, 190, 0, 22, 590, 25, 12),
+    CardModel("A6000", 49140, (8, 6), 84, 115, 200, 0, 23, 650, 25, 12),
+    CardModel("RTX3090", 24576, (8, 6), 82, 62, 170, 0, 22, 800, 25, 5),
+    CardModel("L4", 23034, (8, 9), 58, 55, 110, 105, 12, 250, 25, 12),
+    CardModel("L40S", 46068, (8, 9), 142, 220, 380, 370, 42, 730, 25, 12),
+    CardModel("RTX4090", 24564, (8, 9), 128, 145, 400, 270, 52, 860, 25, 5),
+    CardModel("H100", 81559, (9, 0), 132, 620, 780, 1150, 48, 2850, 50, 350),
+    CardModel("H200", 143771, (9, 0), 132, 620, 780, 1150, 48, 4100, 50, 350),
+    CardModel("B200", 183359, (10, 0), 148, 1300, 1500, 2500, 60, 6500, 50, 650),
+    CardModel("RTX5090", 32607, (12, 0), 170, 190, 520, 380, 65, 1520, 50, 10),
 )
 
 
@@ -95,6 +97,7 @@ def card_speeds(name: str, capability: tuple[int, int], multiprocessors: int | N
     speeds = Speeds(
         half_flops=model.half_teraflops * _TERA * scale,
         int8_ops=model.int8_teraops * _TERA * scale,
+        fp8_flops=(model.fp8_teraflops or model.half_teraflops) * _TERA * scale,
         fp32_flops=model.fp32_teraflops * _TERA * scale,
         memory_bytes=model.memory_gigabytes * _GIGA * scale,
         bus_bytes=model.bus_gigabytes * _GIGA,
@@ -112,6 +115,7 @@ def cpu_speeds(cores: float, has_avx512: bool) -> Speeds:
     return Speeds(
         half_flops=220 * _GIGA * cores,
         int8_ops=350 * _GIGA * cores,
+        fp8_flops=0,
         fp32_flops=(90 if has_avx512 else 60) * _GIGA * cores,
         memory_bytes=memory_bytes,
         bus_bytes=memory_bytes,

@@ -175,7 +175,7 @@ class Weights:
 
     def _read_directly(self, frozen: FrozenWeight, matrix: Matrix) -> bool:
         """Fills `matrix` if the file holds it in just that format, and says whether it did."""
-        if isinstance(matrix, GroupedMatrix):
+        if isinstance(matrix, GroupedMatrix) and prequantized.published_scheme(self.layout.config):
             stacking.fill(matrix, frozen, self.recipes[self._stored_as(frozen.name)], self.layout, self.stored)
             return True
         stored = self.plain(frozen.name)

@@ -20,6 +20,7 @@ from loratune.weights.shards import Stored
 
 _COMPANION = re.compile(r"\.(weight\.(absmax|quant_map|nested_\w+|quant_state\.\w+)|SCB|weight_format)$")
 _SCALES = re.compile(r"(.+)\.(weight\.absmax|SCB)")
+_SAME_CODES = {"bnb_int8": "int8", "nf4": "nf4", "fp4": "nf4", "e4m3": "fp8"}
 _QUANTIZED_MODULES = "loratune_quantized_modules"
 _PACKED_KEYS = "loratune_packed_keys"
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]\d*\.")
@@ -50,6 +51,15 @@ def stored_quantization(model_config: Any) -> str | None:
     if settings.get("load_in_8bit"):
         return "bnb_int8"
     return settings.get("bnb_4bit_quant_type", "fp4")
+
+
+def check_can_become(model: str, stored: str, wanted: str) -> None:
+    """A quantized checkpoint is never rounded again, so `quantization` may only name the codes that it has."""
+    if wanted not in ("none", _SAME_CODES.get(stored)):
+        raise InputError(
+            f"{model} is quantized already ({stored}), so it cannot become {wanted}. "
+            "Remove `quantization`, or use the unquantized model."
+        )
 
 
 def note_quantized_modules(model_config: Any, keys: list[str]) -> None:

@@ -60,11 +60,8 @@ def _check_quantization(config: Config, values: dict[str, Any]) -> None:
         scheme = read_scheme(settings or {})
     except UnknownVariantError as variant:
         raise unknown_variant(config.model, variant) from None
-    if scheme and config.quantization != "none":
-        raise InputError(
-            f"{config.model} is quantized already ({scheme.quantization}), so it cannot become "
-            f"{config.quantization}. Remove `quantization`, or use the unquantized model."
-        )
+    if scheme:
+        prequantized.check_can_become(config.model, scheme.quantization, config.quantization)
 
 
 def has_text_only_class(kind: str) -> bool:

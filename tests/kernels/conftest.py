@@ -8,7 +8,7 @@ from loratune.kernels.support import Support, assuming
 MACHINES = {
     "avx2": Support(bf16=False, fp16=False, int8=False, tile_elements=2**10),
     "avx512": Support(bf16=True, fp16=False, int8=True, tile_elements=2**10),
-    "cuda routes": Support(bf16=True, fp16=True, int8=True, tile_elements=2**10, cuda=True),
+    "cuda routes": Support(bf16=True, fp16=True, int8=True, tile_elements=2**10, cuda=True, fp8=True),
 }
 
 
@@ -21,7 +21,14 @@ def machine(request, monkeypatch):
         assert left.dtype == right.dtype == torch.int8 and right.shape[0] % 8 == right.shape[1] % 8 == 0
         return torch._int_mm(left, right)
 
+    def scaled_mm(left, right, row_scales, column_scales):
+        """The same for torch._scaled_mm."""
+        assert left.is_contiguous() and right.T.is_contiguous() and right.shape[0] % 16 == right.shape[1] % 16 == 0
+        assert row_scales.shape == (len(left), 1) and column_scales.shape == (1, right.shape[1])
+        return (left.float() @ right.float() * row_scales * column_scales).bfloat16()
+
     monkeypatch.setattr("loratune.kernels.matrices.int8.int8_mm", exact_mm)
+    monkeypatch.setattr("loratune.kernels.matrices.fp8.fp8_mm", scaled_mm)
     with assuming(MACHINES[request.param]):
         yield
 

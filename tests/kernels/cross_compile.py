@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from loratune.kernels.choosing import trials
-from loratune.kernels.choosing.catalog import GROUPED_OPS, INT8_OPS, KERNELS, kernels_for
+from loratune.kernels.choosing.catalog import FP8_PRODUCTS, GROUPED_OPS, INT8_OPS, KERNELS, kernels_for
 
 
 def describe(compiled):
@@ -30,6 +30,7 @@ def describe(compiled):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]) + int(re.search(r"LOCAL:(\d+)", usage)[1]),
         "int8_mma": bool(re.search(r"mma\S*\.s32\.s8\.s8", compiled.asm["ptx"])),
+        "fp8_mma": bool(re.search(r"mma\S*\.f32\.e4m3\.e4m3", compiled.asm["ptx"])),
     }
 
 
@@ -69,6 +70,8 @@ if __name__ == "__main__":
         if kind[:1] == ["packed"]:
             quantization = kind[1]
             names = [kernel.name for kernel in kernels_for(quantization) if kernel.formats]
+        if kind == ["fp8"]:
+            names = ("quantize_fp8", *FP8_PRODUCTS)
         if kind == ["odd"]:
             shapes = [(3, 75, 100)]
         if kind == ["elementwise"]:  # at a 70B model's width, where a norm holds the most in registers

@@ -7,7 +7,7 @@ import torch
 
 from loratune.kernels.choosing import choice, trials
 from loratune.kernels.choosing.agreement import as_tuple, disagreement, relative_error
-from loratune.kernels.choosing.catalog import INT8_OPS, KERNELS, kernels_for
+from loratune.kernels.choosing.catalog import FP8_PRODUCTS, INT8_OPS, KERNELS, kernels_for
 from loratune.kernels.choosing.first_use import check_kernels
 from loratune.kernels.cuda import int8 as int8_triton
 from loratune.kernels.logprobs import LogitTransform, logprobs_reference, token_logprobs
@@ -54,6 +54,22 @@ def test_low_bit_weights_are_unpacked_exactly_and_in_products(quantization):
         ((codes, matrix, _),) = inputs.unpack(0, 19, 300)
         actual, expected = assert_matches("unpack", (codes, matrix, torch.float32))
         assert torch.equal(actual[0], expected[0])
+
+
+@pytest.mark.parametrize("name", ["quantize_fp8", *FP8_PRODUCTS])
+@pytest.mark.parametrize("shape", [(0, 80, 64), (5, 75, 100), (9, 272, 320)], ids=str)
+def test_fp8_kernels_match_their_references(name, shape):
+    for args in getattr(trials.Inputs(CPU, torch.float16), name)(*shape):
+        assert_matches(name, args)
+
+
+def test_every_fp16_value_rounds_to_torchs_fp8_code_and_an_overflow_shows():
+    values = torch.arange(2**16).to(torch.int16).view(torch.float16)
+    x = values[values.abs() <= 448][None]
+    actual, expected = assert_matches("quantize_fp8", (x, None))
+    assert torch.equal(actual[0].view(torch.uint8), expected[0].view(torch.uint8))
+    _, scales = KERNELS["quantize_fp8"].device_code()(torch.tensor([[1, torch.nan], [1, 2], [torch.inf, 0]]), None)
+    assert scales.isfinite().tolist() == [False, True, False]
 
 
 def test_sorting_takes_several_blocks_and_choices_of_no_group():

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from loratune.kernels.adapter_copies import AdapterCopies
-from loratune.kernels.choosing.agreement import relative_error
+from loratune.kernels.choosing.agreement import TOLERANCE, relative_error
 from loratune.kernels.dropout import Dropout
 from loratune.kernels.gate import ACTIVATIONS, gate_reference
 from loratune.kernels.logprobs import LogitTransform, logprobs_reference, token_logprobs
@@ -105,7 +105,36 @@ def test_kept_copies_follow_the_adapters_and_gradients_add_up(machine):
             leaf.data += 1
 
 
-@pytest.mark.parametrize("quantization", ["none", "int8", "nf4"])
+@dtypes
+@pytest.mark.parametrize(("rows", "columns"), [(144, 128), (75, 100)])
+def test_fp8_is_the_float_product_of_rounded_factors(machine, dtype, rows, columns):
+    def rounded(x):
+        scales = x.float().abs().amax(1, keepdim=True) / 448
+        return (x / scales).to(torch.float8_e4m3fn).float() * scales
+
+    weights = (torch.randn(2, rows, columns) * torch.rand(rows, 1)).to(dtype)
+    bias = torch.randn(rows).to(dtype)
+    x = torch.randn(19, columns).to(dtype).requires_grad_()
+    grads = torch.randn(2, 19, rows).to(dtype)
+    outputs = project(x, [frozen(weight, "fp8", bias) for weight in weights], [None, None])
+    (grad_x,) = torch.autograd.grad(outputs, x, list(grads))
+
+    expected_grad = 0
+    for weight, out, grad in zip(weights, outputs, grads, strict=True):
+        assert relative_error(out, rounded(x.detach()) @ rounded(weight).T + bias) <= TOLERANCE[dtype]
+        scales = weight.float().abs().amax(1) / 448
+        expected_grad += rounded(grad * scales) / scales @ rounded(weight)
+    assert relative_error(grad_x, expected_grad) <= TOLERANCE[dtype]
+
+
+def test_fp8_is_as_exact_beside_an_outlier(machine):
+    x, weight = torch.randn(40, 256), torch.randn(64, 256)
+    x[:, 7] *= 100
+    weight[:, 7] /= 100
+    assert relative_error(project(x, [frozen(weight, "fp8")], [None])[0], x @ weight.T) < 0.04  # 2.7% a factor
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8", "fp8", "nf4"])
 def test_a_projection_of_no_tokens(machine, quantization):
     x, a, b = (torch.randn(shape, requires_grad=True) for shape in [(0, 64), (2, 64), (72, 2)])
     out = project(x, [frozen(torch.randn(72, 64), quantization)], [(a, b)])[0]
@@ -113,7 +142,9 @@ def test_a_projection_of_no_tokens(machine, quantization):
     assert out.shape == (0, 72) and x.grad.shape == x.shape and not a.grad.any() and not b.grad.any()
 
 
-@pytest.mark.parametrize(("quantization", "error"), [("none", 0), ("int8", 0.01), ("nf4", 0.11), ("fp4", 0.14)])
+@pytest.mark.parametrize(
+    ("quantization", "error"), [("none", 0), ("int8", 0.01), ("fp8", 0.03), ("nf4", 0.11), ("fp4", 0.14)]
+)
 def test_formats_give_back_their_weights_whole_or_sliced(quantization, error):
     weight = torch.randn(131, 100)
     matrix = frozen(weight, quantization).matrix
@@ -123,8 +154,8 @@ def test_formats_give_back_their_weights_whole_or_sliced(quantization, error):
 
 
 def test_quantized_formats_are_small():
-    sizes = [Format(name, 1024, 1024, torch.bfloat16).nbytes / 2**20 for name in ("none", "int8", "nf4")]
-    assert sizes == pytest.approx([2, 1, 0.5625], rel=0.01)
+    sizes = [Format(name, 1024, 1024, torch.bfloat16).nbytes / 2**20 for name in ("none", "int8", "fp8", "nf4")]
+    assert sizes == pytest.approx([2, 1, 1, 0.5625], rel=0.01)
 
 
 def test_rotation_is_its_own_inverse_and_tames_outliers(machine):

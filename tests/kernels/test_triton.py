@@ -41,11 +41,14 @@ def test_kernels_compile_for_each_card():
             assert kernel["int8_mma"] == (kernel["name"] in ("_forward", "_backward")), (target, kernel)
 
 
-def test_grouped_products_compile_once_for_every_token_count():
+def test_grouped_and_fp8_products_compile_once_for_every_token_count():
+    fp8 = {"_quantize": 2, "_forward": 1, "_transpose": 1, "_backward": 1}
     grouped = {"_sort": 1, "_product": 4, "_outer_product": 2}
     targets = {
         "89:bfloat16:grouped": grouped,
         "90:float16:grouped": grouped,
+        "89:bfloat16:fp8": fp8,
+        "90:bfloat16:fp8": fp8,
         "89:bfloat16:packed:nf4": {"_packed_product": 2},
         "80:bfloat16:packed:mxfp4-g32": {"_packed_product": 2, "_unpack": 1},
     }
@@ -55,6 +58,7 @@ def test_grouped_products_compile_once_for_every_token_count():
         for kernel in report[target]:
             assert kernel["shared"] <= SHARED_KB[int(target[:2])] * 1024, (target, kernel)
             assert kernel["spilled"] == 0, (target, kernel)
+            assert kernel["fp8_mma"] == (kernel["name"] in ("_forward", "_backward")), (target, kernel)
 
 
 def test_element_wise_kernels_compile_once_for_every_token_count():

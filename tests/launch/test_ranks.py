@@ -112,7 +112,9 @@ def two_nodes(tiny, experts, unlike_llama, adapted_experts, tmp_path_factory):
         f"{s}-experts": one_step_keys(tiny.rows) | experts | {"strategy": s} for s in ("ddp", "fsdp")
     }
     for family, keys in adapted_experts.items():
-        cases[f"fsdp-{family}"] = one_step_keys(tiny.rows) | keys | {"strategy": "fsdp"}
+        cases |= {f"{own}-{family}": one_step_keys(tiny.rows) | keys | {"strategy": own} for own in ("ddp", "fsdp")}
+    in_fp8 = one_step_keys(tiny.rows) | {"micro_batch_tokens": 30, "quantization": "fp8"}
+    cases |= {f"{own}-fp8": in_fp8 | {"strategy": own} for own in ("ddp", "fsdp")}
     prefixed = one_step_keys(tiny.rows) | {"dataset": write_rows(folder / "prefixed.jsonl", prefixed_rows())}
     cases |= {f"{strategy}-prefix": prefixed | {"strategy": strategy} for strategy in ("ddp", "fsdp")}
     cases |= {name: one_step_keys(tiny.rows) | own | {"strategy": "fsdp"} for name, own in unlike_llama.items()}
@@ -135,7 +137,7 @@ def runs(request):
 @pytest.fixture(scope="module")
 def single(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("single")
-    for quantization in ("int8", "nf4"):
+    for quantization in ("int8", "fp8", "nf4"):
         our_step(
             tiny.model, tiny.adapter, tiny.rows, folder / quantization, quantization=quantization, micro_batch_tokens=30
         )
@@ -186,9 +188,15 @@ def test_other_kinds_of_micro_batch_under_fsdp(two_nodes, tiny, unlike_llama, na
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_adapted_experts_under_fsdp(two_nodes, tiny, adapted_experts, family):
+def test_adapted_experts(two_nodes, tiny, adapted_experts, family):
     expected = peft_step(*adapted_experts[family].values(), tiny.rows)
-    assert_same_step(stored_step(two_nodes / f"fsdp-{family}"), expected)
+    for strategy in ("ddp", "fsdp"):
+        assert_same_step(stored_step(two_nodes / f"{strategy}-{family}"), expected)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_fp8_matches_single(two_nodes, single, strategy):
+    assert_same_step(stored_step(two_nodes / f"{strategy}-fp8"), stored_step(single / "fp8"))
 
 
 @pytest.mark.parametrize("quantization", ["none", "int8", "nf4"])

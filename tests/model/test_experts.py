@@ -61,7 +61,7 @@ def logits(model):
     return model(input_ids=torch.tensor([ROWS[0]["input_ids"]]), use_cache=False).logits
 
 
-@pytest.mark.parametrize("quantization", ["none", "int8", "nf4"])
+@pytest.mark.parametrize("quantization", ["none", "int8", "fp8", "nf4"])
 @pytest.mark.parametrize("on_card", [False, True])
 def test_a_grouped_projection_is_each_experts_own(quantization, on_card):
     torch.manual_seed(0)
@@ -82,7 +82,7 @@ def test_a_grouped_projection_is_each_experts_own(quantization, on_card):
         actual = project_grouped(x, SimpleNamespace(matrix=stack.matrix), biases, groups, (a, b), 0.5)
         ours = actual, *torch.autograd.grad(actual, leaves, grad)
 
-    tolerance = 2e-2 if quantization == "int8" and not on_card else 1e-5  # a CPU rounds the input to int8 too
+    tolerance = 1e-5 if on_card else {"int8": 2e-2, "fp8": 4e-2}.get(quantization, 1e-5)  # a CPU rounds the input too
     for own, theirs in zip(ours, (expected, *torch.autograd.grad(expected, leaves, grad)), strict=True):
         assert (own - theirs).norm() <= tolerance * theirs.norm()
 
@@ -92,8 +92,9 @@ def test_steps_saving_and_merging_match_peft(tiny, family, tmp_path):
     model, adapter = tiny[family].model, tiny[family].adapter
     expected = reference.peft_step(model, adapter, ROWS)
     assert any("experts.base_layer.lora_A" in key for key in expected[1])
-    for strategy in ("single", "offload"):
-        ours = reference.our_step(model, adapter, ROWS, tmp_path / strategy, strategy=strategy, micro_batch_tokens=80)
+    for strategy, devices in (("single", 1), ("offload", 1), ("device_map", 2)):
+        keys = {"strategy": strategy, "devices": devices, "micro_batch_tokens": 80}
+        ours = reference.our_step(model, adapter, ROWS, tmp_path / strategy, **keys)
         reference.assert_same_step(ours, expected)
 
     run = tmp_path / "single"
@@ -137,7 +138,7 @@ def test_half_of_the_fused_projection_is_refused(tiny):
         network_for(tiny["qwen3_moe"].model, target_modules=["gate_proj"])
 
 
-@pytest.mark.parametrize("quantization", ["int8", "nf4"])
+@pytest.mark.parametrize("quantization", ["int8", "fp8", "nf4"])
 def test_quantized_experts_train_from_a_new_adapter(tiny, quantization, tmp_path):
     def step(name, **keys):
         return reference.our_step(

@@ -62,7 +62,7 @@ def test_dropout_is_replayed_exactly(step, tiny, monkeypatch):
     assert_same_step(step("offload", strategy="offload", **keys), resident, 1e-6)
 
 
-@pytest.mark.parametrize("quantization", ["int8", "nf4"])
+@pytest.mark.parametrize("quantization", ["int8", "fp8", "nf4"])
 def test_quantized_placements_match_single(step, monkeypatch, quantization):
     keys = {"quantization": quantization, "micro_batch_tokens": 64}
     single = step("single", **keys)
@@ -77,6 +77,12 @@ def test_low_precision_keeps_the_gradient(step, tiny, keys):
     assert cosine(ours, tiny.expected) > 0.995
     norms = [torch.cat([g.flatten() for g in own[1].values()]).norm().item() for own in (ours, tiny.expected)]
     assert norms[0] == pytest.approx(norms[1], rel=0.02)
+
+
+def test_fp8_keeps_most_of_the_gradient(step, tiny):
+    ours = step(quantization="fp8")
+    assert 0.95 < cosine(ours, tiny.expected) < 0.9999
+    assert ours[0] == pytest.approx(tiny.expected[0], rel=0.01)
 
 
 def with_weights(folder, weight_of):
@@ -121,6 +127,8 @@ def test_bitsandbytes_checkpoints_load_directly(step, tiny, tmp_path, monkeypatc
     edit_plans(monkeypatch, TIERS["disk"])
     assert_same_step(step("offload", model=tmp_path / "quantized", strategy="offload"), expected)
     assert not list((tmp_path / "cache").glob("*"))
+    with pytest.raises(InputError, match="quantized already .* cannot become fp8"):
+        step("fp8", model=tmp_path / "quantized", quantization="fp8")
 
 
 @pytest.mark.parametrize("zipped", [True, False])

@@ -70,15 +70,20 @@ def test_long_rows_keep_attention_and_recompute_no_layer_that_need_not_be():
     assert FOOTPRINTS["single"](search.problem, one_fewer).spare_bytes < 0
 
 
-def int8_gain(plan):
-    advised = re.search(r"int8.*about ([\d.]+)x as fast", " ".join(plan.notes))
-    return float(advised[1]) if advised else None
+def advice(card, **keys):
+    """Each format that the plan's notes name, with the gain if they give one."""
+    notes = planned("8b", card, 2, 2048, **keys).notes
+    found = (re.match(r"`quantization: (\w+)`(?:.*about ([\d.]+)x as fast)?", note) for note in notes)
+    return {match[1]: match[2] and float(match[2]) for match in found if match}
 
 
-def test_advice_on_int8_follows_the_card():
-    assert int8_gain(planned("8b", "1xRTX4090", 2, 2048)) == pytest.approx(1.7, abs=0.11)
-    assert int8_gain(planned("8b", "1xA100-80GB", 2, 2048)) == pytest.approx(1.3, abs=0.11)
-    assert int8_gain(planned("8b", "1xH100", 2, 2048)) is None
+def test_advice_on_8_bits_follows_the_card():
+    assert advice("1xRTX4090") == pytest.approx({"int8": 1.7}, abs=0.11)
+    assert advice("1xA100-80GB") == pytest.approx({"int8": 1.3}, abs=0.11)
+    assert advice("1xH100") == pytest.approx({"fp8": 1.3}, abs=0.11)
+    assert list(advice("1xH100", quantization="int8")) == ["fp8"]
+    assert list(advice("1xA100-80GB", quantization="fp8")) == ["int8"]
+    assert advice("1xH100", quantization="fp8") == {}
 
 
 @pytest.mark.parametrize(("gpus", "published"), [("1xRTX4090", 3083), ("1xH100", 12473)])

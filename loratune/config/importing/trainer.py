@@ -239,7 +239,9 @@ RULES: dict[str, Rule] = {
     "bf16": _bf16,
     "fp16": Switch("dtype", "fp16"),
     "dtype torch_dtype": _dtype,
-    "fp8": Refused("loratune's 8-bit products are int8. Remove it, and for speed add `quantization: int8` afterwards."),
+    "fp8": Refused(
+        "loratune's FP8 stores the weights in 8 bits too. Remove it, and add `quantization: fp8` afterwards."
+    ),
     # The update
     "per_device_train_batch_size": BatchSize(),
     "gradient_accumulation_steps " + " ".join(_DEVICE_COUNTS): PartOf("batch_size"),

@@ -11,7 +11,8 @@ from loratune.kernels.matrices.formats import kind_and_group
 
 _TURING = (7, 5)
 _AMPERE = (8, 0)
-_CARD_NAMES = {_TURING: "a Turing", _AMPERE: "an Ampere"}
+_ADA = (8, 9)
+_CARD_NAMES = {_TURING: "a Turing", _AMPERE: "an Ampere", _ADA: "an Ada"}
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,9 @@ class Kernel:
 
 
 INT8_OPS = ("quantize_rotated", "scaled_product", "quantize_scaled", "scaled_transposed_product")
+FP8_PRODUCTS = ("fp8_product", "fp8_transposed_product")
 GROUPED_OPS = ("sort_into_groups", "grouped_product", "grouped_outer_product")
-_PUBLISHED = ("e4m3", "mxfp4", "nvfp4", "int4")
+_BY_GROUP = ("fp8", "e4m3", "mxfp4", "nvfp4", "int4")
 KERNELS = {
     kernel.name: kernel
     for kernel in (
@@ -58,9 +60,11 @@ KERNELS = {
         Kernel("fp32_product", "low_rank", "cuBLAS", timed=False),
         # What they save is a launch for each expert, and the host's wait for the experts' row counts.
         *(Kernel(name, "grouped", oldest_card=_AMPERE, timed=False) for name in GROUPED_OPS),
-        Kernel("packed_product", "grouped", oldest_card=_AMPERE, formats=("nf4", "fp4", *_PUBLISHED), timed=False),
-        Kernel("unpack", "matrices.low_bit", formats=_PUBLISHED),
+        Kernel("packed_product", "grouped", oldest_card=_AMPERE, formats=("nf4", "fp4", *_BY_GROUP), timed=False),
+        Kernel("unpack", "matrices.low_bit", formats=_BY_GROUP),
         *(Kernel(name, "matrices.int8", oldest_card=_AMPERE, formats=("int8",)) for name in INT8_OPS),
+        Kernel("quantize_fp8", "matrices.fp8", oldest_card=_ADA, formats=("fp8",)),
+        *(Kernel(name, "matrices.fp8", oldest_card=_ADA, formats=("fp8",)) for name in FP8_PRODUCTS),
     )
 }
 

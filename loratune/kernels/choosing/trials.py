@@ -12,6 +12,7 @@ from loratune.kernels.attention import Attention, Queries
 from loratune.kernels.gate import ACTIVATIONS
 from loratune.kernels.logprobs import LogitTransform
 from loratune.kernels.matrices.formats import Format
+from loratune.kernels.matrices.fp8 import E4M3
 from loratune.kernels.matrices.int8 import BLOCK
 from loratune.kernels.matrices.matrix import Matrix
 
@@ -68,6 +69,25 @@ class Inputs:
         inputs += -inputs % BLOCK
         base = self.codes(tokens, outputs), self.scales(tokens), self.codes(outputs, inputs)
         return [(*base, None), (*base, self.floats(tokens, inputs).float() * 100)]
+
+    def fp8_codes(self, *shape: int) -> Tensor:
+        return (50 * self.floats(*shape)).clamp(-400, 400).to(E4M3)
+
+    def quantize_fp8(self, tokens: int, outputs: int, inputs: int) -> list[Arguments]:
+        return [(self.activations(tokens, inputs), None), *self.quantize_scaled(tokens, outputs, inputs)]
+
+    def fp8_product(self, tokens: int, outputs: int, inputs: int) -> list[Arguments]:
+        base = (
+            self.fp8_codes(tokens, inputs),
+            self.scales(tokens),
+            self.fp8_codes(outputs, inputs),
+            self.scales(outputs),
+        )
+        return [(*base, *terms) for _, _, _, _, *terms in self.scaled_product(tokens, outputs, inputs)]
+
+    def fp8_transposed_product(self, tokens: int, outputs: int, inputs: int) -> list[Arguments]:
+        base = self.fp8_codes(tokens, outputs), self.scales(tokens), self.fp8_codes(outputs, inputs)
+        return [(*base, total, self.dtype) for total in (None, self.floats(tokens, inputs) * 100)]
 
     def norm_forward(self, tokens: int, outputs: int, inputs: int) -> list[Arguments]:
         x = self.activations(tokens, inputs)
@@ -184,14 +204,14 @@ def with_gradients(attend: Callable[..., Tensor]) -> Callable[..., tuple[Tensor,
 
 
 def copied(value: Any, device: torch.device, widen: bool = False) -> Any:
-    """Arguments on `device`, safe to overwrite. With `widen`, every float is fp32."""
+    """Arguments on `device`, safe to overwrite. With `widen`, every float but a code is fp32."""
     if isinstance(value, Queries):
         return Queries(value.lengths, value.boundaries.to(device))
     if isinstance(value, Matrix):
         return replace(value, **{name: copied(part, device) for name, part in _tensors_of(value).items()})
     if isinstance(value, tuple):
         return tuple(copied(item, device, widen) for item in value)
-    if isinstance(value, Tensor) and widen and value.is_floating_point():
+    if isinstance(value, Tensor) and widen and value.is_floating_point() and value.dtype != E4M3:
         return value.to(device, torch.float32, copy=True)
     if isinstance(value, Tensor):  # with its strides and offset, which a plain copy would tidy away
         elements = value.untyped_storage().nbytes() // value.element_size()

@@ -1,4 +1,7 @@
-"""int8 quantizers and products, with the scales, the bias and the LoRA term applied in the same launch."""
+"""int8 quantizers and products, with the scales, the bias and the LoRA term applied in the same launch.
+
+The products take FP8 codes too.
+"""
 
 # Triton reads a kernel's annotations as its own types.
 # mypy: allow-untyped-defs
@@ -19,6 +22,8 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 # One tile serves every card: it takes 96 KB of the 99 KB of shared memory that an A40 or RTX 4090 has.
 _WIDE = {"ROWS": 128, "COLUMNS": 256, "DEPTH": 64, "num_warps": 8, "num_stages": 3}
+# FP8 takes registers for a second sum.
+_SQUARE = _WIDE | {"COLUMNS": 128}
 # For fp32 LoRA terms and for widths that 16 does not divide, which take more registers.
 _SMALL = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 32, "num_warps": 8, "num_stages": 3}
 
@@ -62,7 +67,7 @@ def _quantize(x, factor, codes, scales, x_stride, width, padded, ROTATE: tl.cons
 
 
 @triton.jit
-def _integer_tile(
+def _tile_of_codes(
     left, right, right_stride, tokens, width, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr
 ):
     """This program's tile of left @ right.T in fp32, with its row numbers and first column."""
@@ -78,14 +83,15 @@ def _integer_tile(
     # Past an edge the last row is read again, and its results are never stored.
     left += tl.minimum(rows, tokens - 1).to(tl.int64)[:, None] * depth + inner[None, :]
     right += tl.minimum(columns, width - 1).to(tl.int64)[None, :] * right_stride + inner[:, None]
-    total = tl.zeros((ROWS, COLUMNS), tl.int32)
+    total = tl.zeros((ROWS, COLUMNS), tl.int32 if left.dtype.element_ty == tl.int8 else tl.float32)
     for first in range(0, depth, 2 * DEPTH):
         # Two products a turn. With one, Triton 3.9 prefetches int8 operands a byte to a register, and spills.
         for half in tl.static_range(2):
             start = first + half * DEPTH
-            ours = tl.load(left + start, mask=inner[None, :] < depth - start, other=0)
-            theirs = tl.load(right + start, mask=inner[:, None] < depth - start, other=0)
-            total = tl.dot(ours, theirs, total, out_dtype=tl.int32)
+            ours = tl.load(left + start, mask=inner[None, :] < depth - start, other=0.0)
+            theirs = tl.load(right + start, mask=inner[:, None] < depth - start, other=0.0)
+            # Hopper sums FP8 products in about 14 bits, so each tile's sum is added to the total in fp32.
+            total = tl.dot(ours, theirs, total, max_num_imprecise_acc=DEPTH, out_dtype=total.dtype)
     return total.to(tl.float32), rows, first_column
 
 
@@ -95,7 +101,7 @@ def _forward(
     weight_stride, tokens, width, depth, bias_width, low_stride, rank,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    tile, rows, first_column = _integer_tile(codes, weight, weight_stride, tokens, width, depth, ROWS, COLUMNS, DEPTH)
+    tile, rows, first_column = _tile_of_codes(codes, weight, weight_stride, tokens, width, depth, ROWS, COLUMNS, DEPTH)
     columns = first_column + tl.arange(0, COLUMNS)
     tile *= tl.load(scales + rows, mask=rows < tokens, other=0.0)[:, None]
     tile *= tl.load(weight_scales + columns, mask=columns < width, other=0.0)[None, :]
@@ -116,7 +122,7 @@ def _backward(
     codes, scales, weight, out, out_stride, tokens, width, depth, added_rows,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    tile, rows, first_column = _integer_tile(codes, weight, depth, tokens, width, depth, ROWS, COLUMNS, DEPTH)
+    tile, rows, first_column = _tile_of_codes(codes, weight, depth, tokens, width, depth, ROWS, COLUMNS, DEPTH)
     tile *= tl.load(scales + rows, mask=rows < tokens, other=0.0)[:, None]
     out += rows.to(tl.int64)[:, None] * out_stride
     # Half at a time: the registers cannot hold a whole tile and what it is added to.
@@ -125,7 +131,7 @@ def _backward(
         columns = first_column + half * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
         inside = (rows[:, None] < tokens) & (columns < width)
         before = tl.load(out + columns, mask=inside & (rows[:, None] < added_rows), other=0.0)
-        tl.store(out + columns, before + halves[half], mask=inside)
+        tl.store(out + columns, (before + halves[half]).to(out.dtype.element_ty), mask=inside)
 
 
 @triton.jit
@@ -154,10 +160,11 @@ def quantize_scaled(grad: Tensor, column_scales: Tensor) -> tuple[Tensor, Tensor
     return _quantized(grad, column_scales, grad.shape[1], rotate=False)
 
 
-def _launch_product(kernel: Any, out: Tensor, wide: bool, *args: Any) -> Tensor:
-    tile = _WIDE if wide else _SMALL
+def _launch_product(kernel: Any, out: Tensor, wide: bool, codes: Tensor, *args: Any) -> Tensor:
+    large = _WIDE if codes.dtype == torch.int8 else _SQUARE
+    tile = large if wide else _SMALL
     programs = triton.cdiv(out.shape[0], tile["ROWS"]) * triton.cdiv(out.shape[1], tile["COLUMNS"])
-    launch(kernel, programs, *args, **tile)
+    launch(kernel, programs, codes, *args, **tile)
     return out
 
 
@@ -187,13 +194,15 @@ def scaled_product(
     return _launch_product(_forward, out, width % 16 == 0 and dtype != torch.float32, *pointers, *sizes)
 
 
-def scaled_transposed_product(codes: Tensor, scales: Tensor, weight: Tensor, total: Tensor | None) -> Tensor:
+def scaled_transposed_product(
+    codes: Tensor, scales: Tensor, weight: Tensor, total: Tensor | None, dtype: torch.dtype = torch.float32
+) -> Tensor:
     tokens = len(codes)
     depth, width = weight.shape
-    # int8 tensor cores want the contracted dimension contiguous on both sides. The copy lives for this call only.
+    # 8-bit tensor cores want the contracted dimension contiguous on both sides. The copy lives for this call only.
     turned = weight.new_empty(width, depth)
     programs = triton.cdiv(depth, 128) * triton.cdiv(width, 128)
     launch(_transpose, programs, weight, turned, weight.stride(0), depth, width, SIDE=128, num_warps=8)
-    out = scales.new_empty(tokens, width) if total is None else total
+    out = scales.new_empty(tokens, width, dtype=dtype) if total is None else total
     arguments = codes.contiguous(), scales, turned, out, out.stride(0), tokens, width, depth
     return _launch_product(_backward, out, depth % 16 == 0, *arguments, 0 if total is None else tokens)

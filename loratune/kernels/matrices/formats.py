@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from loratune.kernels.matrices.four_bit import FP4Matrix, NF4Matrix
+from loratune.kernels.matrices.fp8 import FP8Matrix
 from loratune.kernels.matrices.int8 import Int8Matrix, RowScaledMatrix
 from loratune.kernels.matrices.low_bit import (
     ActOrderInt4Matrix,
@@ -28,6 +29,7 @@ _CLASSES: dict[str, type[Matrix]] = {
     "bnb_int8": RowScaledMatrix,
 }
 _GROUPED_CLASSES: dict[str, type[GroupedMatrix]] = {
+    "fp8": FP8Matrix,
     "e4m3": E4M3Matrix,
     "mxfp4": MXFP4Matrix,
     "nvfp4": NVFP4Matrix,

@@ -6,7 +6,9 @@ from tests import reference
 from tests.cards.expectations import TOLERANCES, kernels_launched
 
 
-@pytest.mark.parametrize(("dtype", "quantization"), [("fp32", "none"), ("bf16", "none"), ("bf16", "int8")])
+@pytest.mark.parametrize(
+    ("dtype", "quantization"), [("fp32", "none"), ("bf16", "none"), ("bf16", "int8"), ("bf16", "fp8")]
+)
 def test_adapted_experts_match_peft(tmp_path, dtype, quantization):
     # Every token meets both experts, so that rounding cannot change its choice.
     sizes = {"num_hidden_layers": 1, "num_local_experts": 2, "num_experts_per_tok": 2}
@@ -20,5 +22,5 @@ def test_adapted_experts_match_peft(tmp_path, dtype, quantization):
         )
     if quantization == "none":
         reference.assert_same_step(ours, expected, TOLERANCES[dtype])
-    assert reference.cosine(ours, expected) > 0.99
+    assert reference.cosine(ours, expected) > (0.97 if quantization == "fp8" else 0.99)
     assert ({"grouped._sort", "grouped._product", "grouped._outer_product"} <= kernels) == (dtype == "bf16")

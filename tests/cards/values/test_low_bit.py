@@ -1,8 +1,11 @@
-"""Published low-bit formats on a card."""
+"""Published low-bit formats, and FP8 products, on a card."""
 
 import pytest
 import torch
 
+from loratune.kernels.choosing import trials
+from loratune.kernels.choosing.agreement import disagreement
+from loratune.kernels.choosing.catalog import FP8_PRODUCTS, KERNELS
 from loratune.kernels.matrices.formats import Format
 from tests import reference
 from tests.cards.expectations import TOLERANCES, kernels_launched
@@ -34,3 +37,13 @@ def test_a_step_of_gpt_oss_in_mxfp4(tmp_path):
             ours = reference.our_step(packed, adapter, rows, tmp_path / dtype, devices=1, dtype=dtype)
         reference.assert_same_step(ours, expected, TOLERANCES[dtype])
     assert "grouped._packed_product" in kernels
+
+
+@pytest.mark.parametrize("name", FP8_PRODUCTS)
+def test_fp8_products_by_triton_and_by_torch_equal_the_cpus_floats(name):
+    kernel = KERNELS[name]
+    card = torch.device("cuda:0")
+    args = getattr(trials.Inputs(card, torch.bfloat16), name)(19, 48, 80)[1]
+    expected = kernel.torch_route()(*trials.copied(args, torch.device("cpu"), widen=True))
+    for route in (kernel.device_code(), kernel.torch_route()):
+        assert disagreement(route(*trials.copied(args, card)).cpu(), expected) is None

@@ -17,6 +17,8 @@ def cpu_result(op, args, kwargs):
         return _product_in_fp32(op, args, kwargs)
     if name == "_int_mm":  # without VNNI, the CPU's own saturates
         return (args[0].double() @ args[1].double()).int()
+    if name == "_scaled_mm":
+        return args[0].float() @ args[1].float() * args[2] * args[3]
     if name == "log_sigmoid_backward":  # the CPU's reads a buffer that CUDA leaves empty
         return args[0] * torch.sigmoid(-args[1])
     if name in ("_softmax", "_log_softmax") and args[2]:  # half in and float out is CUDA's alone

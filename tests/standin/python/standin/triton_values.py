@@ -53,6 +53,10 @@ def _patch_language_once_a_launch():
 
 
 def _widened(handle):
+    if handle.dtype.scalar == tl.float8e4nv:
+        return TensorHandle(
+            interpreter._convert_float(handle.data, tl.float8e4nv, tl.float32, None).view("f"), tl.float32
+        )
     if handle.dtype.scalar != tl.bfloat16:
         return handle
     return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
