@@ -100,6 +100,18 @@ class CompressedTensors(Maker):
         return parts | {"input_scale": torch.ones(1)}, floats
 
 
+class ModelOptNVFP4(CompressedTensors):
+    """ModelOpt has the same codes and scales under other keys, and multiplies where compressed-tensors divides."""
+
+    settings = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}
+
+    def pack(self, weight):
+        # Its largest value makes the tensor's scale a power of two, whose inverse is exact.
+        parts, floats = super().pack(weight.double().mul(448 * 6 / 4096).div(weight.abs().max()).float())
+        renamed = {"weight": parts.pop("weight_packed"), "weight_scale_2": 1 / parts.pop("weight_global_scale")[0]}
+        return parts | renamed, floats
+
+
 def _int4_grid(weight):
     """A linear layer, with scales and zeros of [rows, groups]. Scales of few bits keep fp16 products exact."""
     linear = torch.nn.Linear(*weight.shape[::-1], bias=False).requires_grad_(False)
@@ -159,6 +171,7 @@ MAKERS = {
     "compressed int4 with zeros": CompressedTensors("pack-quantized", "W4A16_ASYM", group_size=GROUP),
     "compressed int4 by channel": CompressedTensors("pack-quantized", "W4A16", strategy="channel", group_size=None),
     "nvfp4": CompressedTensors("nvfp4-pack-quantized", "NVFP4A16"),
+    "modelopt nvfp4": ModelOptNVFP4("nvfp4-pack-quantized", "NVFP4A16"),
     "compressed mxfp4": CompressedTensors("mxfp4-pack-quantized", "MXFP4A16"),
     "mxfp4": GptOss(),
     "awq": AWQ(),

@@ -68,7 +68,7 @@ def test_an_adapter_as_the_model(refused, intact, tmp_path):
     refused(adapter, f"is an adapter, not a model. Write `model: {intact}` and `adapter: {adapter}`")
 
 
-@pytest.mark.parametrize("method", ["aqlm", "hqq", "modelopt", "fbgemm_fp8"])
+@pytest.mark.parametrize("method", ["aqlm", "hqq", "quark", "fbgemm_fp8"])
 def test_a_quantization_that_is_not_read(refused, model, method):
     edit_config(model, quantization_config={"quant_method": method})
     refused(model, f"quantized with {method.upper()}.*Use the unquantized")

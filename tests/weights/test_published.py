@@ -54,7 +54,7 @@ def edit_tensors(model, edit):
 def test_weights_equal_the_makers_and_stay_packed(published, kind, name):
     packed, floats = published(kind, name)
     expected = reference.plain_model(floats).state_dict()
-    dtype = torch.bfloat16 if name == "nvfp4" else torch.float32  # which compressed-tensors rounds NVFP4 to
+    dtype = torch.bfloat16 if "nvfp4" in name else torch.float32  # which compressed-tensors rounds NVFP4 to
     network, _ = moved_network(packed)
     for frozen in layer_weights(network):
         matrix = frozen.matrix
@@ -144,6 +144,7 @@ def compressed(stored_as="pack-quantized", **weights):
         ({"quant_method": "awq", "version": "gemv"}, r"AWQ \(version: gemv\)"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt: e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "blocks of"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, r"ModelOpt \(quant_algo: nvfp4_awq\)"),
         (compressed("int-quantized"), "int-quantized"),
         (compressed(num_bits=8), "num_bits: 8"),
         (compressed(actorder="group"), "actorder: group"),
@@ -185,6 +186,16 @@ def test_files_that_their_config_does_not_describe(published, name, edit, messag
 def test_experts_that_cannot_be_stacked(published, name, kept, message):
     with pytest.raises(InputError, match=f"cannot stay in int4.*{message}"):
         moved_network(published("mixtral", name, kept=kept)[0])
+
+
+def test_fp8_by_channel_takes_fp8_products_as_it_is(published, tmp_path):
+    packed, floats = published("llama", "compressed fp8 by channel", kept="lm_head")
+    rows = reference.token_rows((21, 9))
+    adapter = reference.moved_adapter(tmp_path / "adapter", floats)
+    ours = reference.our_step(packed, adapter, rows, tmp_path / "out", quantization="fp8")
+    assert 0.97 < reference.cosine(ours, reference.peft_step(floats, adapter, rows)) < 0.9999
+    with pytest.raises(InputError, match=r"already \(e4m3-g32\), so it cannot become fp8"):
+        plain_network(published("llama", "fp8 by block")[0], quantization="fp8")
 
 
 def test_it_is_not_quantized_again(published):

@@ -87,7 +87,7 @@ class FP8(Packing):
         if self.scheme.block_rows:
             scales = [(*experts, math.ceil(rows / self.scheme.block_rows), self._groups(shape))]
         else:
-            scales = [(*experts, rows, 1), (*experts, 1, 1), (*experts, 1), tuple(experts)]
+            scales = [(*experts, rows, 1), (*experts, rows), (*experts, 1, 1), (*experts, 1), tuple(experts)]
         return {
             "codes": Expected([shape], (torch.float8_e4m3fn,)),
             "scales": Expected(scales, (*_FLOATS, torch.float8_e8m0fnu)),
@@ -148,6 +148,22 @@ class CompressedNVFP4(CompressedMXFP4):
         rows, columns = shape
         divisors = parts["divisor"].float().expand(rows, 1)
         return NVFP4Matrix(rows, columns, 16, parts["codes"], _as_bytes(parts["scales"], rows), divisors)
+
+
+class ModelOptNVFP4(CompressedNVFP4):
+    """The same bits under other keys. The number for the whole tensor multiplies."""
+
+    namings: ClassVar = [
+        Naming(".weight", {"codes": ".weight", "scales": ".weight_scale", "factor": ".weight_scale_2"})
+    ]
+
+    def expected(self, shape: Shape) -> dict[str, Expected]:
+        expected = super().expected(shape)
+        expected["factor"] = expected.pop("divisor")
+        return expected
+
+    def matrix(self, parts: dict[str, Tensor], shape: Shape) -> GroupedMatrix:
+        return super().matrix(parts | {"divisor": 1 / parts["factor"].float()}, shape)
 
 
 class CompressedInt4(Packing):
@@ -274,6 +290,7 @@ PACKINGS: dict[str, type[Packing]] = {
     "gpt_oss": GptOss,
     "compressed_mxfp4": CompressedMXFP4,
     "compressed_nvfp4": CompressedNVFP4,
+    "modelopt_nvfp4": ModelOptNVFP4,
     "compressed_int4": CompressedInt4,
     "awq": AWQ,
     "gptq": GPTQ,

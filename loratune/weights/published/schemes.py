@@ -133,11 +133,21 @@ def _compressed_tensors(settings: Settings) -> Scheme:
     return schemes.pop()
 
 
+def _modelopt(settings: Settings) -> Scheme:
+    known = ("nvfp4", "w4a16_nvfp4", "fp8", "fp8_per_channel_per_token")
+    if not settings.get("quant_algo"):
+        raise UnknownVariantError("ModelOpt (no quant_algo)")
+    if "nvfp4" not in _require("ModelOpt", settings, "quant_algo", *known):
+        return Scheme("fp8", "e4m3")
+    return Scheme("modelopt_nvfp4", "nvfp4", _require("ModelOpt", settings, "group_size", 16))
+
+
 _METHODS: dict[str, Callable[[Settings], Scheme]] = {
     "fp8": _fp8,
     "mxfp4": _mxfp4,
     "awq": _awq,
     "gptq": _gptq,
+    "modelopt": _modelopt,
     "compressed-tensors": _compressed_tensors,
 }
 
