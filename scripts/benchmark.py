@@ -204,6 +204,7 @@ def needed_flops(model: str, rows: list[dict], batch: int) -> tuple[int, int]:
     from loratune.data.store import StoredSequence
     from loratune.model.batch import pack
     from loratune.model.network import Network
+    from loratune.plan.inputs import LayerShape
     from loratune.train.preparation import Preparation
 
     network = Network(Preparation(FineTuner(model).config).unplaced)
@@ -213,20 +214,25 @@ def needed_flops(model: str, rows: list[dict], batch: int) -> tuple[int, int]:
     targets = sum(label != -100 for row in rows for label in row["labels"])
     last_mlp, head = network.layer_blocks[-1].name + ".mlp", network.table_blocks[-1].frozen_weights[0].format
     frozen_weights = [frozen for block in network.layer_blocks for frozen in block.frozen_weights]
-    layers = sum(
-        s.format.rows * s.format.columns * (targets if s.name.startswith(last_mlp) else tokens) for s in frozen_weights
-    )
+    expert_share = LayerShape.of(network).expert_share
+    layers = 0
+    for frozen in frozen_weights:
+        share = expert_share if ".experts." in frozen.name else 1
+        passing = targets if frozen.name.startswith(last_mlp) else tokens
+        layers += int(share * frozen.format.rows * frozen.format.columns * passing)
     return 4 * layers, 4 * head.rows * head.columns * targets
 
 
 def main(arguments: argparse.Namespace, scratch: Path) -> None:
-    from random_model import llama_config, write_model
+    from random_model import OTHER_FAMILIES, llama_config, write_model, write_other_family
 
     from loratune.system.hardware import cpu_flags
 
     model, batch, data = arguments.model, arguments.batch, scratch / "rows.jsonl"
     if model == "7b-width":
         model = str(write_model(scratch / "model", llama_config("7b", 4, 8192)))
+    if model in OTHER_FAMILIES:
+        model = str(write_other_family(scratch / "model", model))
     rows, order = write_rows(arguments, model, data)
     step_tokens = [sum(len(rows[i]["input_ids"]) for i in order[at : at + batch]) for at in range(0, len(order), batch)]
     in_layers, in_head = needed_flops(model, [rows[index] for index in order[batch:]], batch)
@@ -272,7 +278,7 @@ if __name__ == "__main__":
         sys.exit(child(json.loads(sys.argv[2])))
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("dataset")
-    parser.add_argument("--model", default=SMALL, help="a Hub id, a folder, or 7b-width")
+    parser.add_argument("--model", default=SMALL, help="a Hub id, a folder, 7b-width, qwen3.5 or qwen3-moe")
     parser.add_argument("--sides", nargs="+", default=["trl", "loratune"], help="such as loratune-int8 or trl-nf4:4")
     parser.add_argument(
         "--splits",

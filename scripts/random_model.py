@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from loratune.weights.shards import raw_bytes
 
@@ -17,6 +17,33 @@ SHAPES = {
     "7b": (4096, 32, 32, 32, 11008, 32000),
     "8b": (4096, 32, 32, 8, 14336, 128256),
     "70b": (8192, 80, 64, 8, 28672, 32000),
+}
+# A few layers, with the vocabulary cut in the same proportion, so that the head keeps its share of the work.
+OTHER_FAMILIES = {
+    "qwen3.5": {  # Qwen3.5-0.8B's widths: three layers of the gated delta rule, then one of attention
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 4,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+        "vocab_size": 41472,
+        "tie_word_embeddings": True,
+    },
+    "qwen3-moe": {  # Qwen3-30B-A3B at half its widths, and so with half that vocabulary
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 2,
+        "hidden_size": 1024,
+        "moe_intermediate_size": 384,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "vocab_size": 3200,
+    },
 }
 _SHARD_BYTES = 10**10
 _POOL = 2**23  # random values
@@ -151,6 +178,14 @@ def write_model(folder: Path, config: LlamaConfig, form: str = "safetensors") ->
         _write_shard(folder / name, shard)
     weight_map = {entry.name: name for name, shard in files.items() for entry in shard}
     index.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    return folder
+
+
+def write_other_family(folder: Path, name: str) -> Path:
+    """With transformers' own initial weights, which keep decays and routers in their usual ranges."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**OTHER_FAMILIES[name]))
+    model.bfloat16().save_pretrained(folder)
     return folder
 
 

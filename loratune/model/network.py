@@ -14,6 +14,7 @@ from loratune.kernels.support import support
 from loratune.model import conversion, packing
 from loratune.model.batch import Batch, running, running_batch
 from loratune.model.fusions import fuse
+from loratune.model.mixer_ops import use_our_mixer_ops
 from loratune.model.mixers import keep_sequences_apart
 from loratune.model.modules import FrozenLinear, FrozenModule
 from loratune.model.pieces.layer import run_in_pieces
@@ -73,6 +74,7 @@ class Network(nn.Module):
             head.register_forward_pre_hook(self._stop_at_head)
         self._transform = logit_transform(spec.text_config)
         self.mlps = fuse(model, self.layers[-1] if self.layers else None) if self.shortcuts.fused_ops else []
+        self.mixer_ops = use_our_mixer_ops(model) if self.shortcuts.fused_ops else []
         self.mixers = keep_sequences_apart(self.layers) if self.shortcuts.packing else []
         self._native_attention = attention_implementation(model.config)
         if self.shortcuts.packing:

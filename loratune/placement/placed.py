@@ -87,11 +87,12 @@ def placed(
         if own_devices[0].startswith("cuda"):
             stack.enter_context(_on_card(own_devices[0]))
         _check_links(own_devices)
-        for device in dict.fromkeys(own_devices):
-            check_kernels(torch.device(device), DTYPES[spec.dtype], spec.quantization)
 
         model = PlacedModel(spec, plan, group)
         stack.callback(model.release)
+        for device in dict.fromkeys(own_devices):
+            check_kernels(torch.device(device), DTYPES[spec.dtype], spec.quantization, model.network.mixer_ops)
+
         weights = Weights(weight_files, model.network.layout)
         stack.enter_context(spilling_inputs(model.network, plan, own_devices, weights))
         model.placement.load(model.network, weights)

@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from loratune.kernels.choosing.catalog import KERNELS
 from loratune.model.expert_targets import key_that_freezes_experts
+from loratune.model.spec import DTYPES
 from loratune.plan.plan import Plan
 from loratune.plan.precision import may_overflow_fp16
 from loratune.plan.search import Candidate
@@ -144,6 +146,21 @@ def _model_notes(problem: Problem) -> Iterator[str]:
         yield f"{_experts_note(problem)} The router's auxiliary loss is not added."
 
 
+def _mixer_notes(problem: Problem) -> Iterator[str]:
+    """Which optional packages would speed a hybrid up."""
+    capability = problem.devices.support.capability
+    if not capability:
+        return
+    kernels = [KERNELS[name] for name in problem.size.mixer_ops]
+    usable = [kernel for kernel in kernels if not kernel.lacks(capability, DTYPES[problem.spec.dtype])]
+    missing = [kernel.maker for kernel in usable if not kernel.is_installed]
+    if missing:
+        yield (
+            f"Without {' and '.join(missing)}, this model's mixers run in plain torch, which is slower. "
+            f"Run `pip install {' '.join(missing)}`, or install loratune's `hybrids` extra."
+        )
+
+
 def _precision_notes(problem: Problem) -> Iterator[str]:
     spec = problem.spec
     support = problem.devices.support
@@ -196,7 +213,7 @@ def _faster(gain: float) -> str:
 
 
 def notes(problem: Problem, chosen: Candidate) -> list[str]:
-    found = [*_model_notes(problem), *_precision_notes(problem), *_8_bit_notes(problem, chosen)]
+    found = [*_model_notes(problem), *_mixer_notes(problem), *_precision_notes(problem), *_8_bit_notes(problem, chosen)]
     found += _fetching_notes(problem, chosen)
     if not chosen.work.activations.traced:
         found.insert(0, "Activation memory is a rough estimate for this model.")

@@ -278,6 +278,7 @@ class ModelSize:
     expert_adapters: int = 0  # the bytes of those on stacked experts
     whole_modules: int = 0  # and of those of `modules_to_save`
     trains_head: bool = False
+    mixer_ops: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, network: Network) -> "ModelSize":
@@ -301,6 +302,7 @@ class ModelSize:
             expert_adapters=expert_adapters,
             whole_modules=whole_modules,
             trains_head=getattr(network.model.get_output_embeddings(), "copy", None) is not None,
+            mixer_ops=tuple(network.mixer_ops),
         )
 
     @cached_property

@@ -5,6 +5,7 @@ Libraries are imported late, since preparing data needs no torch.
 
 from __future__ import annotations
 
+import inspect
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -95,6 +96,13 @@ def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
 
     names = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
     return names | set(getattr(model, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else names
+
+
+def undecorated_function(value: Any) -> Any:
+    """The Python function under a modeling file's decorators, or None. The `kernels` package makes a module of one."""
+    if type(value).__qualname__ == "_create_func_module.<locals>.Func":
+        value = inspect.getclosurevars(type(value).forward).nonlocals["func"]
+    return inspect.unwrap(value) if inspect.isfunction(value) else None
 
 
 def expert_gate(experts: Any) -> Any:

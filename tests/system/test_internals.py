@@ -17,6 +17,13 @@ def test_int8_mm():
     assert internals.int8_mm(ones, ones.T).unique().tolist() == [8]
 
 
+def test_undecorated_function():
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+    assert internals.undecorated_function(torch_chunk_gated_delta_rule).__code__.co_filename.endswith("qwen3_5.py")
+    assert internals.undecorated_function(torch) is None
+
+
 def test_softmax_backward():
     assert internals.softmax_backward(torch.tensor([4.0, 0]), torch.tensor([0.5, 0.5])).tolist() == [1, -1]
 

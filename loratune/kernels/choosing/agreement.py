@@ -7,10 +7,16 @@ from torch import Tensor
 
 Outputs = Tensor | tuple[Tensor, ...]
 
-# Relative error, in norm. For 16-bit floats it is two units in the last place; an int8 code may flip at a tie.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 2**-9, torch.bfloat16: 2**-6, torch.int8: 1e-2}
-TOLERANCE |= {torch.float8_e4m3fn: 1e-2}  # so may this
-TOLERANCE |= {torch.int32: 0, torch.int64: 0}  # indices
+# Relative error, in norm.
+TOLERANCE = {
+    torch.float32: 1e-4,
+    torch.float16: 2**-9,  # two units in the last place
+    torch.bfloat16: 2**-6,
+    torch.int8: 1e-2,  # a code may flip at a tie
+    torch.float8_e4m3fn: 1e-2,
+    torch.int32: 0,  # indices
+    torch.int64: 0,
+}
 _PIECE = 2**20  # compared at a time, so that a check in the middle of a step adds little to its memory
 
 

@@ -1,8 +1,9 @@
 """Every device kernel, and where it can run."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -24,8 +25,13 @@ class Kernel:
     maker: str = "Triton"
     oldest_card: tuple[int, int] = _TURING  # its compute capability
     formats: tuple[str, ...] = ()  # the only kinds of frozen matrix that call it
-    under_autograd: bool = False  # its gradients are checked too
+    gradients: int = 0  # how many of its first arguments get gradients, which are checked too
     timed: bool = True  # it has to beat the torch route
+    package: str | None = None  # an optional one that has the kernel, by the name that imports it
+
+    @property
+    def is_installed(self) -> bool:
+        return self.package is None or find_spec(self.package) is not None
 
     def torch_route(self) -> Callable[..., Any]:
         return getattr(importlib.import_module(f"loratune.kernels.{self.module}"), self.name).__wrapped__
@@ -49,7 +55,7 @@ _BY_GROUP = ("fp8", "e4m3", "mxfp4", "nvfp4", "int4")
 KERNELS = {
     kernel.name: kernel
     for kernel in (
-        Kernel("packed_attention", "attention", "varlen", _AMPERE, under_autograd=True),
+        Kernel("packed_attention", "attention", "varlen", _AMPERE, gradients=3),
         Kernel("norm_forward", "norm"),
         Kernel("norm_backward", "norm"),
         Kernel("turn", "rope"),
@@ -65,10 +71,15 @@ KERNELS = {
         *(Kernel(name, "matrices.int8", oldest_card=_AMPERE, formats=("int8",)) for name in INT8_OPS),
         Kernel("quantize_fp8", "matrices.fp8", oldest_card=_ADA, formats=("fp8",)),
         *(Kernel(name, "matrices.fp8", oldest_card=_ADA, formats=("fp8",)) for name in FP8_PRODUCTS),
+        Kernel("causal_convolution", "hybrid.convolution", "causal-conv1d", gradients=1, package="causal_conv1d"),
+        Kernel("gated_delta_rule", "hybrid.delta_rule", "flash-linear-attention", gradients=5, package="fla"),
     )
 }
 
 
-def kernels_for(quantization: str) -> list[Kernel]:
+def kernels_for(quantization: str, mixer_ops: Collection[str] = ()) -> list[Kernel]:
+    """Those that a run calls. Optional packages' are slow to check, so they count only among a model's `mixer_ops`."""
     kind, _ = kind_and_group(quantization)
-    return [kernel for kernel in KERNELS.values() if not kernel.formats or kind in kernel.formats]
+    ours = [kernel for kernel in KERNELS.values() if not kernel.package]
+    optional = [KERNELS[name] for name in mixer_ops if KERNELS[name].is_installed]
+    return [kernel for kernel in ours if not kernel.formats or kind in kernel.formats] + optional

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -70,9 +70,9 @@ def _try(name: str, device: torch.device, dtype: torch.dtype, quantization: str)
     kernel = KERNELS[name]
     code = _kernel(name)
     route = kernel.torch_route()
-    if kernel.under_autograd:
-        code = trials.with_gradients(code)
-        route = trials.with_gradients(route)
+    if kernel.gradients:
+        code = trials.with_gradients(code, kernel.gradients)
+        route = trials.with_gradients(route, kernel.gradients)
     cases = getattr(trials.Inputs(device, dtype, quantization), name)
 
     def wrong(problem: str) -> Verdict:
@@ -155,24 +155,26 @@ def _checked(
     return {name: verdicts[key] for name, key in keys.items()}
 
 
-def _names(quantization: str) -> list[str]:
-    return [kernel.name for kernel in kernels_for(quantization)]
+def _names(quantization: str, mixer_ops: Collection[str] = ()) -> list[str]:
+    return [kernel.name for kernel in kernels_for(quantization, mixer_ops)]
 
 
 def judge_kernels(
-    device: torch.device, dtype: torch.dtype, quantization: str, again: bool = False
+    device: torch.device, dtype: torch.dtype, quantization: str, again: bool = False, mixer_ops: Collection[str] = ()
 ) -> dict[str, Verdict]:
     """Each op's verdict, from the cache where it has one and `again` is false. Applies nothing."""
-    reasons = {name: _ruled_out(name, device, dtype) for name in _names(quantization)}
+    reasons = {name: _ruled_out(name, device, dtype) for name in _names(quantization, mixer_ops)}
     open_names = [name for name, reason in reasons.items() if reason is None]
     checked = _checked(open_names, device, dtype, quantization, again) if open_names else {}
     return {name: Verdict("none", reason) if reason else checked[name] for name, reason in reasons.items()}
 
 
-def check_kernels(device: torch.device, dtype: torch.dtype, quantization: str) -> dict[str, str]:
+def check_kernels(
+    device: torch.device, dtype: torch.dtype, quantization: str, mixer_ops: Collection[str] = ()
+) -> dict[str, str]:
     """Put in use on `device` the kernels that pass, and return a few words on each op."""
     device = torch.empty(0, device=device).device  # as tensors report it: "cuda" gains its index
-    verdicts = judge_kernels(device, dtype, quantization)
+    verdicts = judge_kernels(device, dtype, quantization, mixer_ops=mixer_ops)
     fallbacks: dict[str, list[str]] = {}  # ops by cause: a missing compiler is said once
     for name, verdict in verdicts.items():
         choice.kernels.pop((name, device), None)

@@ -177,6 +177,15 @@ class Inputs:
         bounds = self.bounds(0, tokens // 5, tokens // 5, tokens)
         return [(self.floats(tokens, rank), self.floats(tokens, inputs), bounds) for rank in (16, 37)]
 
+    def causal_convolution(self, tokens: int, outputs: int, inputs: int) -> list[Arguments]:
+        x = self.floats(2, tokens, outputs)
+        return [(x, self.floats(outputs, 4), self.floats(outputs), True), (x, self.floats(outputs, 3), None, False)]
+
+    def gated_delta_rule(self, tokens: int, outputs: int, inputs: int) -> list[Arguments]:
+        shape = 2, tokens, max(2, outputs // 256)
+        log_decay = -self.floats(*shape).float().sigmoid() / 8  # slow, so that the state matters from chunk to chunk
+        return [(*self.floats(3, *shape, 128), log_decay, self.floats(*shape).sigmoid())]
+
     def packed_attention(self, tokens: int, outputs: int, inputs: int) -> list[Arguments]:
         tokens = max(tokens, 7)  # with one-token examples alone, two gradients are zero and only rounding is compared
         lengths = [n for n in (tokens // 2, 1, *[tokens // 16] * 7) if n]
@@ -191,14 +200,15 @@ class Inputs:
         return [*whole, *((q[: sum(last)], *args[1:], queries) for args in whole)]
 
 
-def with_gradients(attend: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]]:
-    """Attention runs under autograd, so its backward is tried through its gradients."""
+def with_gradients(function: Callable[..., Tensor], count: int) -> Callable[..., tuple[Tensor, ...]]:
+    """For an op under autograd, whose result has its first argument's shape: the result and `count` gradients."""
 
     def both_ways(*args: Any) -> tuple[Tensor, ...]:
-        leaves = [x.detach().requires_grad_() for x in args[:3]]
+        leaves = [x.detach().requires_grad_() for x in args[:count]]
         with torch.enable_grad():
-            out = attend(*leaves, *args[3:])
-            return out.detach(), *torch.autograd.grad(out, leaves, args[0].flip(0))
+            out = function(*leaves, *args[count:])
+            gradients = torch.autograd.grad(out, leaves, args[0].flip(0))
+        return out.detach(), *(gradient.to(out.dtype) for gradient in gradients)  # none is more exact than the result
 
     return both_ways
 

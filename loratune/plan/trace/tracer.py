@@ -148,7 +148,7 @@ class Tracer:
     def _card_routes(self, counter: LiveBytes) -> dict[str, Callable[..., Any]]:
         """torch's own attention kernel runs on fake tensors. Ours do not, so their torch routes stand in."""
         return {
-            kernel.name: kernel.device_code() if kernel.under_autograd else counter.as_one_kernel(kernel.torch_route())
+            kernel.name: kernel.device_code() if kernel.gradients else counter.as_one_kernel(kernel.torch_route())
             for kernel in self._kernels
         }
 

@@ -208,5 +208,5 @@ def test_a_right_attention_kernel_that_rounds_otherwise_passes_every_trial(shape
         return attention.by_example(q.float(), k.float(), v.float(), lengths, kind, queries).to(q.dtype)
 
     for args in trials.Inputs(CPU, torch.bfloat16).packed_attention(*shape):
-        expected = trials.with_gradients(attention.packed_attention)(*trials.copied(args, CPU, widen=True))
-        assert first_use.disagreement(trials.with_gradients(other)(*args), expected) is None
+        expected = trials.with_gradients(attention.packed_attention, 3)(*trials.copied(args, CPU, widen=True))
+        assert first_use.disagreement(trials.with_gradients(other, 3)(*args), expected) is None
