@@ -12,6 +12,10 @@ from transformers import AutoModelForCausalLM
 from loratune import FineTuner
 from loratune.train.preparation import Preparation
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from tests import reference
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CASES = ["fp32-none", "bf16-none", "fp32-int8", "bf16-int8", "fp32-fp8"]
 
@@ -35,10 +39,7 @@ def with_outliers(model: str, folder: str) -> str:
     return folder
 
 
-def cosines(gsm8k: str, cases: list[str], outliers: bool, scratch: str) -> None:
-    sys.path.insert(0, str(Path(__file__).parents[1]))
-    from tests import reference
-
+def model_adapter_and_rows(gsm8k: str, outliers: bool, scratch: str) -> tuple[str, str, list[dict]]:
     model = MODEL.removesuffix("-Instruct")
     examples, _ = Preparation(FineTuner(model, dataset=gsm8k, max_examples=3).config).examples()
     rows = [
@@ -47,6 +48,11 @@ def cosines(gsm8k: str, cases: list[str], outliers: bool, scratch: str) -> None:
     if outliers:
         model = with_outliers(model, f"{scratch}/model")
     adapter = reference.moved_adapter(f"{scratch}/adapter", model, spread=0.01, r=16, lora_alpha=32)
+    return model, adapter, rows
+
+
+def cosines(gsm8k: str, cases: list[str], outliers: bool, scratch: str) -> None:
+    model, adapter, rows = model_adapter_and_rows(gsm8k, outliers, scratch)
     expected = reference.peft_step(model, adapter, rows)
     for case in cases:
         dtype, quantization = case.split("-")
