@@ -125,7 +125,7 @@ def test_a_mixers_projections_run_once_on_the_packed_rows(tmp_path, monkeypatch)
 
 def test_the_trace_allows_for_each_short_sequences_own_chunk():
     sizes = dict(hidden_size=64, intermediate_size=64, num_attention_heads=2, num_key_value_heads=2, vocab_size=100)
-    sizes |= dict(mamba_n_heads=2, mamba_d_state=16, mamba_chunk_size=64)
+    sizes |= dict(mamba_n_heads=2, mamba_d_state=16, mamba_chunk_size=128)
     spec = ModelSpec(Config(model="none"), AutoConfig.for_model("granitemoehybrid", **sizes, **ONE_OF_EACH))
     long, short = (
         Tracer(spec, cuda_support((8, 0)), DataShape([step], 1, 128)).activations(128, None)

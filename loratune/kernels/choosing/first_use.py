@@ -111,7 +111,7 @@ def _judge(name: str, device: torch.device, dtype: torch.dtype, quantization: st
 
 def _cache_file(device: torch.device, dtype: torch.dtype) -> Path:
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    code = code_digest("kernels", "triton")
+    code = code_digest("kernels", "triton fla-core causal-conv1d")
     versions = torch.__version__, torch.version.cuda
     return cache_file("kernels", card, dtype, versions, _interpreting(), choice.mode(), code)
 

@@ -165,7 +165,8 @@ def sort_into_groups(chosen: Tensor, count: int) -> Sorted:
     indices = [chosen.new_empty(rows, dtype=torch.int64) for _ in range(4)]
     bounds = chosen.new_empty(count + 1, dtype=torch.int32)
     launch(_sort, count + 1, chosen.contiguous(), *indices, bounds, rows, chosen.shape[1], count, BLOCK=1024)
-    return Sorted._make([*indices, bounds])
+    choices, places, tokens, groups = indices
+    return Sorted(choices, places, tokens, groups, bounds)
 
 
 def _programs(rows: int, groups: int, width: int, tile_columns: int) -> int:
