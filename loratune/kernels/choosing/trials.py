@@ -136,7 +136,7 @@ class Inputs:
         bounds = self.bounds(tokens // 9, tokens // 5, tokens // 5, tokens)  # rows of no group, and an empty group
         scales = self.scales(3 * outputs).view(3, outputs, 1)
         codes = self.codes(3, outputs, inputs)
-        operands = [
+        operands: list[Arguments] = [
             (self.floats(3, outputs, inputs).mT, None, bounds, False, 1.5),
             (self.floats(3, 16, outputs), None, bounds, True),
             (codes.mT, scales.mT, bounds, False),
