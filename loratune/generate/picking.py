@@ -16,7 +16,7 @@ def _filters(sampling: Sampling) -> list[Callable[..., Tensor]]:
 
     filters: list[Callable[..., Tensor]] = []
     if sampling.top_k:
-        filters.append(TopKLogitsWarper(sampling.top_k))
+        filters.append(TopKLogitsWarper(int(sampling.top_k)))
     if sampling.top_p < 1:
         filters.append(TopPLogitsWarper(sampling.top_p))
     return filters

@@ -2,9 +2,10 @@
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -13,6 +14,16 @@ from loratune.errors import InputError
 from loratune.system.terminal import log
 
 _unseeded_calls = itertools.count()
+
+_RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
+    "max_new_tokens": (Integral, lambda value: value > 0, "a whole number above 0"),
+    "temperature": (Real, lambda value: 0 <= value < math.inf, "a number, and at least 0"),
+    "top_p": (Real, lambda value: 0 < value <= 1, "above 0 and at most 1"),
+    "top_k": (Integral, lambda value: value >= 0, "a whole number, and at least 0"),
+    "repetition_penalty": (Real, lambda value: 0 < value < math.inf, "a number above 0"),
+    "seed": (Integral, lambda value: True, "a whole number"),
+    "n": (Integral, lambda value: value > 0, "a whole number above 0"),
+}
 
 
 def _hashed(*numbers: int | None) -> int:
@@ -39,13 +50,11 @@ class Sampling:
     n: int | None = None  # replies to each prompt. With None, one that is not put in a list
 
     def __post_init__(self) -> None:
-        if min(self.max_new_tokens, self.repetition_penalty) <= 0 or min(self.temperature, self.top_k) < 0:
-            raise InputError("max_new_tokens and repetition_penalty must be above 0; temperature and top_k at least 0.")
-        if not 0 < self.top_p <= 1:
-            raise InputError("top_p must be above 0 and at most 1.")
-        for name, value in (("max_new_tokens", self.max_new_tokens), ("n", 1 if self.n is None else self.n)):
-            if not isinstance(value, Integral) or value < 1:
-                raise InputError(f"{name} is {value!r:.80}. It must be a whole number, and at least 1.")
+        for name, (kind, is_allowed, rule) in _RULES.items():
+            value = getattr(self, name)
+            is_left_out = value is None and name in ("seed", "n")
+            if not is_left_out and not (isinstance(value, kind) and is_allowed(value)):
+                raise InputError(f"{name} is {value!r:.80}. It must be {rule}.")
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Sampling":
@@ -54,7 +63,7 @@ class Sampling:
         unknown = set(options) - set(known)
         if unknown:
             raise InputError(f"generate has no option {min(unknown)}. It has {', '.join(known)}.")
-        sampling = cls(**options | {"stop": _stop_strings(options.get("stop"))})
+        sampling = replace(cls(**options), stop=_stop_strings(options.get("stop")))
         if (sampling.n or 1) > 1 and not sampling.temperature:
             log.warning(f"At temperature 0 a prompt's {sampling.n} replies are all the same. Set a temperature.")
         return sampling

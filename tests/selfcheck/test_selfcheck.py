@@ -13,6 +13,7 @@ from loratune.config import Config
 from loratune.errors import InputError
 from loratune.kernels.logprobs import LogitTransform
 from loratune.model import fusions, modules, network, packing
+from loratune.model.decoding.attention_cache import AttentionCache
 from loratune.model.spec import ModelSpec, Shortcuts
 from loratune.selfcheck import shortcuts as selfcheck
 from loratune.selfcheck import tiny_model as tiny
@@ -53,6 +54,11 @@ def test_attention_that_loses_a_window_or_a_cap_costs_packing(monkeypatch, kind,
     attention = packing.Attention
     monkeypatch.setattr(packing, "Attention", lambda *args: replace(attention(*args), **lost))
     assert turned_off(spec(kind)) == ["packing"]
+
+
+def test_a_cache_that_loses_its_window_costs_decoding(monkeypatch):
+    monkeypatch.setattr(AttentionCache, "_visible", lambda self, tokens, later_tokens: tokens)
+    assert turned_off(spec("mistral")) == ["decoding"]
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "cohere"])
