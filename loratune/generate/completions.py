@@ -13,7 +13,6 @@ from loratune.generate.stops import Stops
 from loratune.generate.waves import next_wave, room_for_caches
 from loratune.kernels.choosing.choice import compiling
 from loratune.model.spec import ModelSpec
-from loratune.placement import Group
 from loratune.placement.memory import is_out_of_memory
 from loratune.placement.placed import PlacedModel
 from loratune.selfcheck.shortcuts import rope_threshold
@@ -39,12 +38,14 @@ def _limit(spec: ModelSpec, prompt_tokens: int, wanted: int) -> int:
     return min(wanted, positions - prompt_tokens)
 
 
-def _deadline(seconds: float | None, group: Group) -> Callable[[], bool]:
-    """Ranks stop at the same token, since they may share the weights."""
+def _deadline(seconds: float | None, model: PlacedModel) -> Callable[[], bool]:
+    """Ranks that share the weights stop at the same token. Others may take different numbers of steps."""
     if seconds is None:
         return lambda: False
     end = time.monotonic() + seconds
-    return lambda: bool(group.largest(time.monotonic() > end)[0])
+    if not model.plan.shards_weights:
+        return lambda: time.monotonic() > end
+    return lambda: bool(model.group.largest(time.monotonic() > end)[0])
 
 
 def _fits_our_decoder(spec: ModelSpec, sample: Sample) -> bool:
@@ -98,7 +99,7 @@ def complete(
     """For each prompt, a completion for each of its seeds. After `seconds`, they are cut where they are.
 
     A completion depends on its prompt and its seed alone, and not on the others, but for rounding.
-    Ranks may bring different prompts, unless they share the weights or `seconds` is given.
+    Ranks may bring different prompts, unless they share the weights.
     """
     samples = []
     for prompt, own_seeds in zip(prompts, seeds, strict=True):
@@ -107,7 +108,7 @@ def complete(
         samples.append([Sample(ids, seed, limit) for seed in own_seeds])
 
     longest_first = sorted((sample for own in samples for sample in own), key=lambda sample: -len(sample.prompt))
-    request = Request(sampling, stops, on_token, _deadline(seconds, model.group))
+    request = Request(sampling, stops, on_token, _deadline(seconds, model))
     # Ops that were compiled for training would be compiled again for these shapes.
     with compiling(False), model.network.adapters_cast():
         _run_all(model, longest_first, request)

@@ -72,7 +72,7 @@ def predict(
         with model.network.without_adapters():
             base = generator.replies(prompts, sampling, seconds=seconds_each)
     return [
-        Prediction(index, tokenizer.decode(prompt), generator.decode(expected).text, tuned_reply, base_reply)
+        Prediction(index, tokenizer.decode(prompt), generator.text(expected), tuned_reply, base_reply)
         for (index, (prompt, expected)), tuned_reply, base_reply in zip(pairs.items(), tuned, base, strict=True)
     ]
 

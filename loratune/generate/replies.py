@@ -45,10 +45,9 @@ class ReplyGenerator:
     def _trimmed(self, text: str) -> str:
         return text if self._continues_text else text.strip()
 
-    def decode(self, ids: list[int]) -> Reply:
-        """The text before the first end token or stop string."""
-        text = self._stops.text(ids)
-        return Reply(self._trimmed(text), is_cut=text == self._tokenizer.decode(ids), ids=ids)
+    def text(self, ids: list[int]) -> str:
+        """Up to the first end token or stop string."""
+        return self._trimmed(self._stops.text(ids))
 
     def _settled(self, ids: list[int]) -> str:
         """The part of an unfinished reply that no later token can take back."""
@@ -77,7 +76,7 @@ class ReplyGenerator:
                     advance(1)
 
             completions = complete(self._model, prompts, seeds, sampling, self._stops, on_token, seconds)
-        replies = [Reply(self.decode(each.ids).text, each.is_cut, each.ids) for own in completions for each in own]
+        replies = [Reply(self.text(each.ids), each.is_cut, each.ids) for own in completions for each in own]
         if stream:
             stream.show(replies[0].text)
         return replies

@@ -23,7 +23,7 @@ class Sharing(NamedTuple):
     seats: Tensor  # [row lanes]: the seat of each
 
 
-class Prompts(NamedTuple):
+class CachedPrompts(NamedTuple):
     """Padded on the left."""
 
     cached: KeysAndValues
@@ -57,7 +57,7 @@ def _weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
     return torch.bmm(weights, values)
 
 
-def cached_attention(q: Tensor, own: KeysAndValues, prompts: Prompts | None, kind: Attention) -> Tensor:
+def cached_attention(q: Tensor, own: KeysAndValues, prompts: CachedPrompts | None, kind: Attention) -> Tensor:
     """`q` and the result are [rows, heads, width]. It sees all the keys that it is given: a window is the caller's."""
     rows, heads, width = q.shape
     lanes, own_tokens, _ = own.keys.shape

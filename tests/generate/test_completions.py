@@ -160,6 +160,7 @@ def test_a_pass_over_the_layers_serves_every_row_and_a_prompt_is_read_once(tiny,
 
 
 def test_limits_of_positions_and_time(llama, monkeypatch):
+    monkeypatch.setattr(type(llama.group), "largest", None)  # a rank with its own weights waits for no other
     ((late,),) = complete(llama, PROMPTS[:1], [[0]], Sampling(50), Stops(), seconds=0)
     assert len(late.ids) == 1 and late.is_cut
 

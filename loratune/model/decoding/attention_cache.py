@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from loratune.kernels.attention import Attention
-from loratune.kernels.cached_attention import KeysAndValues, Prompts, cached_attention
+from loratune.kernels.cached_attention import CachedPrompts, KeysAndValues, cached_attention
 from loratune.kernels.support import product_dtype
 from loratune.model.decoding.rows import Compaction, Rows
 
@@ -64,12 +64,12 @@ class AttentionCache:
         self._steps += 1
         self._steps_left -= 1
 
-    def _visible_prompts(self, rows: Rows, key_heads: int, device: torch.device) -> Prompts | None:
+    def _visible_prompts(self, rows: Rows, key_heads: int, device: torch.device) -> CachedPrompts | None:
         count = self._visible(rows.longest_prompt, later_tokens=self._steps)
         if not count:
             return None
         padding = rows.padding(key_heads, device)
-        return Prompts(
+        return CachedPrompts(
             _lanes(self._prompts, slice(-count, None)),
             None if padding is None else padding[..., -count:],
             rows.sharing(key_heads, device),

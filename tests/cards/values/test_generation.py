@@ -7,7 +7,7 @@ from loratune.generate.completions import complete
 from loratune.generate.sampling import Sampling
 from loratune.generate.stops import Stops
 from loratune.kernels.attention import Attention, attention_reference
-from loratune.kernels.cached_attention import KeysAndValues, Prompts, cached_attention
+from loratune.kernels.cached_attention import CachedPrompts, KeysAndValues, cached_attention
 from loratune.kernels.choosing.agreement import disagreement
 from loratune.kernels.matrices.formats import Format
 from tests.generate.models import placed_model
@@ -31,7 +31,7 @@ def test_scores_too_large_for_16_bits_are_kept_in_fp32():
     q, k, v = (torch.randn(9, heads, 16).half() for heads in (4, 2, 2))
     q[..., 0] = k[..., 0] = 300
     keys, values = (x.transpose(0, 1).cuda() for x in (k, v))
-    prompts = Prompts(KeysAndValues(keys[:, :6], values[:, :6]), None, None)
+    prompts = CachedPrompts(KeysAndValues(keys[:, :6], values[:, :6]), None, None)
     out = cached_attention(q[-1:].cuda(), KeysAndValues(keys[:, 6:], values[:, 6:]), prompts, Attention(0.25))
     expected = attention_reference(q.float(), k.float(), v.float(), [9], Attention(0.25))[-1:]
     torch.testing.assert_close(out.cpu().float(), expected, atol=0.01, rtol=0.01)
