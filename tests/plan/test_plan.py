@@ -100,6 +100,7 @@ class Measured(LiveBytes):
     def __init__(self):
         super().__init__()
         self.resized, self.resized_bytes = weakref.WeakValueDictionary(), 0
+        self.peak = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         now = sum(storage.nbytes() for storage in self.resized.values())
@@ -108,7 +109,9 @@ class Measured(LiveBytes):
             result = func(*args, **kwargs)
             self.resized[id(result.untyped_storage())] = result.untyped_storage()
             return result
-        return super().__torch_dispatch__(func, types, args, kwargs)
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        self.peak = max(self.peak, self.live)
+        return result
 
 
 @pytest.fixture(scope="module")
@@ -159,9 +162,9 @@ def test_predicted_peak_is_a_little_above_the_measured(
     counter, peaks, step, execute = Measured(), [], Loop._step, training.execute
 
     def measured_step(self, number):
-        counter.take_peak()
+        counter.peak = counter.live
         line = step(self, number)
-        peaks.append(counter.take_peak())
+        peaks.append(counter.peak)
         return line
 
     def counted(*args):

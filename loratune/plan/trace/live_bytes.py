@@ -47,7 +47,6 @@ class LiveBytes(dispatch_mode_class()):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.live = 0
-        self._peak = 0
         self.attended = 0  # all that attention kernels have returned
         self.largest: dict[Site, int] = {}  # the most that each site has allocated at once
         self._peaks: dict[Site, int] = {}
@@ -79,18 +78,11 @@ class LiveBytes(dispatch_mode_class()):  # type: ignore[misc]
             return result
         inputs = {id(x.untyped_storage()) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)}
         allocated = sum(self._count(tensor.untyped_storage(), inputs) for tensor in _tensors(result))
-        self._peak = max(self._peak, self.live)
         if allocated and not self._in_kernel:
             self._note(func.name(), allocated, _scratch(func.name(), args))
         if is_fused_attention(func):
             self.attended += sum(tensor.nbytes for tensor in _tensors(result))
         return result
-
-    def take_peak(self) -> int:
-        """The most that has lived since the last call."""
-        peak = self._peak
-        self._peak = self.live
-        return peak
 
     def take_peaks_by_site(self) -> dict[Site, int]:
         """The most that has lived at each site since the last call."""
