@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from loratune.cli.arguments import AsJson
 from loratune.system.terminal import log, printable
 
 _MOST_RUNS_ACROSS = 4  # more runs get a line each
@@ -35,7 +36,7 @@ def _table(names: list[str], rows: dict[str, list[str]]) -> str:
 
 def compare(
     run_dirs: Annotated[list[str], typer.Argument(metavar="RUN_DIR ...", help="Runs, by their output_dir.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, to standard output.")] = False,
+    as_json: AsJson = False,
     html: Annotated[str | None, typer.Option(metavar="FILE", help="Also write a page of overlaid curves.")] = None,
 ) -> None:
     """Show the keys in which runs differ, beside their final and best metrics."""
