@@ -1,6 +1,8 @@
 """The verbs that take a run: `eval`, `generate`, `merge` and `export`."""
 
 import json
+import sys
+from contextlib import redirect_stdout
 from typing import Annotated, Any
 
 import typer
@@ -36,7 +38,9 @@ def evaluate(
 ) -> None:
     """Evaluate the tuned model beside its base."""
     dataset, overrides = split_overrides(dataset, overrides)
-    results = from_run(run_dir, overrides).evaluate(dataset, generate, compare=True, max_new_tokens=max_new_tokens)
+    tuner = from_run(run_dir, overrides)
+    with redirect_stdout(sys.stderr):  # the functions of `rewards` and `metrics` may print
+        results = tuner.evaluate(dataset, generate, compare=True, max_new_tokens=max_new_tokens)
     print(json.dumps(results) if as_json else _beside_base(results))
 
 

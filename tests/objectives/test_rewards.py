@@ -211,6 +211,7 @@ def test_a_project_on_the_command_line(model, tmp_path, monkeypatch, said):
     Path("rewards.py").write_text(
         f"from grpo_neighbour import MODULUS\nopen({str(ran)!r}, 'w').close()\n"
         "def score(completion_ids, log_extra, **_):\n"
+        "    print('This is no JSON.')\n"
         "    log_extra('note', ['<b>'] * len(completion_ids))\n"
         "    return [sum(ids) % MODULUS for ids in completion_ids]\n"
     )
