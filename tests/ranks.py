@@ -2,6 +2,7 @@
 
 A case is a run's config keys. With the further key "hang_seconds", rank 0's `on_step` outlasts that limit in step 1,
 which is no hang, and then rank 1 gets stuck in step 2. The key "plan" has changes to make to the run's plan.
+With "failing_rank", that rank cannot sample its share of an evaluation that `on_step` asks for.
 """
 
 import gc
@@ -16,9 +17,10 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from loratune import FineTuner
+from loratune import FineTuner, RunError
 from loratune.launch import training
 from loratune.placement.fsdp import FSDP
+from loratune.train import evaluation, rollouts
 from loratune.train.loop import Loop
 from tests.launch.faults import faulty_train_job
 from tests.steering import edit_plans
@@ -69,11 +71,30 @@ def hang(hang_seconds, **keys):
         FineTuner(**keys).train(on_step=lambda line: time.sleep(1.5 * hang_seconds))
 
 
+def fail_in_on_step(failing_rank, **keys):
+    sample_groups = evaluation.sample_groups
+
+    def failing(*arguments):
+        with mock.patch.object(rollouts, "complete", side_effect=RunError("this rank's own error")):
+            return sample_groups(*arguments)
+
+    def evaluate(line):
+        with pytest.raises(RunError, match="this rank's own error"):
+            tuner.evaluate(keys["dataset"])
+
+    tuner = FineTuner(**keys)
+    fails = int(os.environ["RANK"]) == failing_rank
+    with mock.patch.object(evaluation, "sample_groups", failing if fails else sample_groups):
+        tuner.train(on_step=evaluate)
+
+
 if __name__ == "__main__":
     for case in json.loads(Path(sys.argv[1]).read_text()):
         gc.freeze()  # each run collects garbage, and would visit every library's objects
         if "hang_seconds" in case:
             hang(**case)
+        elif "failing_rank" in case:
+            fail_in_on_step(**case)
         else:
             run_case(case)
     gc.unfreeze()  # or Triton reports its objects as leaked

@@ -13,6 +13,20 @@ from loratune.errors import LoratuneError
 T = TypeVar("T")
 
 
+def _outcome_of(action: Callable[[], T]) -> T | LoratuneError:
+    """An error travels as a result does, or the other ranks would wait for this one."""
+    try:
+        return action()
+    except LoratuneError as error:
+        return error
+
+
+def _result_of(outcome: T | LoratuneError) -> T:
+    if isinstance(outcome, LoratuneError):
+        raise outcome
+    return outcome
+
+
 @dataclass(frozen=True)
 class Group:
     rank: int = 0
@@ -33,24 +47,18 @@ class Group:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, self.control)
         return tensor.tolist()
 
-    def gathered(self, value: T) -> list[T]:
-        """Every rank's value, in rank order."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self.control)
-        return values
+    def from_each(self, action: Callable[[], T]) -> list[T]:
+        """Every rank acts, and gets all the results in rank order, or the error of the first rank that had one."""
+        if self.size == 1:
+            return [action()]
+        outcomes: list[Any] = [None] * self.size
+        dist.all_gather_object(outcomes, _outcome_of(action), self.control)
+        return [_result_of(outcome) for outcome in outcomes]
 
     def from_first(self, action: Callable[[], T]) -> T:
         """Rank 0 acts, and every rank gets its result or its error."""
         if self.size == 1:
             return action()
-        outcome: list[Any] = [None]
-        if self.rank == 0:
-            try:
-                outcome = [action()]
-            except LoratuneError as error:
-                outcome = [error]
-        dist.broadcast_object_list(outcome, 0, self.control)
-        if isinstance(outcome[0], LoratuneError):
-            raise outcome[0]
-        return outcome[0]
+        outcomes: list[Any] = [_outcome_of(action) if self.rank == 0 else None]
+        dist.broadcast_object_list(outcomes, 0, self.control)
+        return _result_of(outcomes[0])

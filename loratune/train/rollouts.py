@@ -28,7 +28,7 @@ def shared_out(model: PlacedModel, indices: Sequence[int], work: Callable[[list[
     group = model.group
     if model.plan.shards_weights:
         return work(list(indices))
-    shares = group.gathered(work(list(indices[group.rank :: group.size])))
+    shares = group.from_each(lambda: work(list(indices[group.rank :: group.size])))
     results = {index: result for share in shares for index, result in share.items()}
     return {index: results[index] for index in indices if index in results}
 

@@ -89,7 +89,8 @@ def test_on_two_ranks(setup, tmp_path):
     ]
     sampler = rollouts.sampler(tmp_path)
     rewarded = [rollouts.config(sampler, tmp_path / f"grpo-{beta}", strategy="ddp", beta=beta) for beta in (0, 0.5)]
-    (tmp_path / "cases.json").write_text(json.dumps(cases + rewarded))
+    failing = rollouts.config(sampler, tmp_path / "failing", strategy="ddp", max_steps=1, failing_rank=1)
+    (tmp_path / "cases.json").write_text(json.dumps([*cases, *rewarded, failing]))
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     done = subprocess.run([*launcher, "-m", "tests.ranks", tmp_path / "cases.json"], capture_output=True, timeout=600)
     assert done.returncode == 0, done.stderr.decode()
@@ -97,6 +98,7 @@ def test_on_two_ranks(setup, tmp_path):
         assert_follows_the_paper(keys)
     for keys in rewarded:
         rollouts.assert_follows_the_formula(keys)
+    assert adapter_bytes(tmp_path / "failing")
 
 
 def test_with_no_adapter_the_reference_is_the_base(setup, tmp_path):
