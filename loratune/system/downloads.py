@@ -87,7 +87,7 @@ def find_file(name: str, filename: str, revision: str | None = None) -> Path | N
         if (name, revision) in _fetched_from and _is_noted_as_absent(name, filename, revision):
             return None
         try:
-            path = huggingface_hub.hf_hub_download(name, filename, revision=revision)
+            downloaded = huggingface_hub.hf_hub_download(name, filename, revision=revision)
         except hub_errors.RemoteEntryNotFoundError:
             return None
         except hub_errors.LocalEntryNotFoundError as error:
@@ -99,7 +99,7 @@ def find_file(name: str, filename: str, revision: str | None = None) -> Path | N
                 _say_unreachable(name)
             return None
     _fetched_from.add((name, revision))
-    return Path(path)
+    return Path(downloaded)
 
 
 def fetch_files(name: str, filenames: list[str], revision: str | None) -> None:
