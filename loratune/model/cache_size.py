@@ -8,12 +8,6 @@ _FP32_BYTES = 4
 _COPIES_OF_LOGITS = 6  # while they are filtered and summed
 
 
-def _first(config: Any, *names: str) -> int:
-    """Configs have several names for one size. 0 if this one has none of them."""
-    sizes = (getattr(config, name, None) for name in names)
-    return next((size for size in sizes if isinstance(size, int) and size), 0)
-
-
 def _attending_layers(config: Any) -> int:
     """A layer of an unknown kind is taken to attend."""
     kinds = getattr(config, "layer_types", None) or []
@@ -23,10 +17,10 @@ def _attending_layers(config: Any) -> int:
 def token_cache_bytes(spec: ModelSpec, on_cpu: bool = False) -> int:
     """One token's keys and values in all layers, as if none had a window. A CPU keeps them in fp32."""
     config = spec.text_config
-    heads = _first(config, "num_attention_heads") or 1
-    key_heads = _first(config, "num_key_value_heads") or heads
-    key_width = _first(config, "qk_head_dim", "head_dim") or config.hidden_size // heads
-    value_width = _first(config, "v_head_dim") or key_width
+    heads = spec.size("num_attention_heads") or 1
+    key_heads = spec.size("num_key_value_heads") or heads
+    key_width = spec.size("qk_head_dim", "head_dim") or config.hidden_size // heads
+    value_width = spec.size("v_head_dim") or key_width
     element_bytes = _FP32_BYTES if on_cpu else DTYPES[spec.dtype].itemsize
     return _attending_layers(config) * key_heads * (key_width + value_width) * element_bytes
 
@@ -34,7 +28,7 @@ def token_cache_bytes(spec: ModelSpec, on_cpu: bool = False) -> int:
 def row_bytes(spec: ModelSpec) -> int:
     """What a sample takes however short it is: its logits, and about as much as a hybrid's recurrent states."""
     config = spec.text_config
-    depth = _first(config, "linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
+    depth = spec.size("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
     states = config.num_hidden_layers * 2 * config.hidden_size * depth
     return (_COPIES_OF_LOGITS * spec.vocab_size + states) * _FP32_BYTES
 

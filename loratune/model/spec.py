@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -60,6 +61,21 @@ class ModelSpec:
     @property
     def text_config(self) -> Any:
         return self.model_config.get_text_config(decoder=True)
+
+    @cached_property
+    def _layer_configs(self) -> list[Any]:
+        """Where a size differs by layer, as Gemma 4's head width does, the model's own config refuses to give it."""
+        config = self.text_config
+        return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+
+    def size(self, *names: str) -> int:
+        """Architectures name one size in several ways: the first that this one has, in its largest layer, or 0."""
+        for name in names:
+            values = (getattr(config, name, None) for config in self._layer_configs)
+            sizes = [value for value in values if isinstance(value, int) and value > 0]
+            if sizes:
+                return max(sizes)
+        return 0
 
     @property
     def auto_class_name(self) -> str:

@@ -13,7 +13,6 @@ from loratune.data.store import Examples
 from loratune.model.adapters.parameters import trained_copies
 from loratune.model.experts import FrozenStack
 from loratune.model.network import Network
-from loratune.model.spec import ModelSpec
 from loratune.weights.blocks import WeightBlock
 
 _SAMPLED_STEPS = 64
@@ -203,15 +202,6 @@ class BlockSize:
         return cls(block.nbytes, sum(tensor.nbytes for tensor in tensors) - adapters, adapters)
 
 
-def _config_number(spec: ModelSpec, *names: str) -> int:
-    """The first of these that the model's config has, or 0. Architectures name one thing in several ways."""
-    for name in names:
-        value = getattr(spec.text_config, name, None)
-        if isinstance(value, int) and value > 0:
-            return value
-    return 0
-
-
 @dataclass(frozen=True)
 class LayerShape:
     """The average decoder layer, as far as its time depends on it."""
@@ -231,8 +221,8 @@ class LayerShape:
     def of(cls, network: Network) -> "LayerShape":
         spec = network.spec
         count = max(1, len(network.layer_blocks))
-        experts = _config_number(spec, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-        chosen = _config_number(spec, "num_experts_per_tok", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")
+        experts = spec.size("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+        chosen = spec.size("num_experts_per_tok", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")
         expert_share = chosen / experts if experts and chosen else 1
 
         parameters = active = in_experts = last = widths = 0.0
@@ -248,8 +238,8 @@ class LayerShape:
                 widths += share * (frozen.format.rows + frozen.format.columns)
             last += used
 
-        heads = _config_number(spec, "num_attention_heads")
-        head_width = _config_number(spec, "head_dim") or _config_number(spec, "hidden_size") // max(1, heads)
+        heads = spec.size("num_attention_heads")
+        head_width = spec.size("head_dim") or spec.size("hidden_size") // max(1, heads)
         kinds = getattr(spec.text_config, "layer_types", None) or ["sliding_attention"]
         return cls(
             parameters=parameters / count,
@@ -257,7 +247,7 @@ class LayerShape:
             last_parameters=last / count,
             widths=widths / count,
             attention_width=heads * head_width,
-            window=_config_number(spec, "sliding_window"),
+            window=spec.size("sliding_window"),
             windowed_share=kinds.count("sliding_attention") / len(kinds),
             experts=experts if network.has_experts else 0,
             expert_share=expert_share,
@@ -295,7 +285,7 @@ class ModelSize:
             rest=BlockSize.of(network.rest),
             tables=sum(block.nbytes for block in network.table_blocks),
             layer_shape=LayerShape.of(network),
-            hidden_width=_config_number(spec, "hidden_size", "d_model") or 4096,
+            hidden_width=spec.size("hidden_size", "d_model") or 4096,
             has_experts=network.has_experts,
             trained_copies=2 + moments + narrow_copy,
             saved_copies=1 + moments,

@@ -8,8 +8,10 @@ from transformers import AutoConfig, AutoTokenizer
 from loratune import FineTuner
 from loratune.config import Config
 from loratune.model.adapters import named_adapters
+from loratune.model.cache_size import token_cache_bytes
 from loratune.model.network import Network
 from loratune.model.spec import ModelSpec
+from loratune.plan.inputs import LayerShape
 from tests import reference
 
 LLAMA3_ROPE = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
@@ -43,6 +45,12 @@ def test_a_named_family_matches_peft_with_every_shortcut(family, tmp_path):
     result = examine(kind, tmp_path, **changes)
     assert result["status"] == "trains", result
     assert result["off"] == []
+
+
+def test_a_model_whose_sizes_differ_by_layer_is_planned():
+    spec = ModelSpec(Config(model="none"), AutoConfig.for_model("gemma4_text"))
+    assert LayerShape.of(Network(spec)).attention_width == 8 * 512
+    assert token_cache_bytes(spec) > 0
 
 
 def test_a_recurrent_model_matches_peft_packed(tmp_path):

@@ -203,7 +203,7 @@ class Tracer:
 
         kept = 40 * hidden
         if not spec.shortcuts.packing:  # the model's own attention may hold its scores
-            heads = getattr(spec.text_config, "num_attention_heads", 0)
+            heads = spec.size("num_attention_heads")
             kept += 12 * heads * min(tokens, self._data.longest) * tokens
         logits = 16 * tokens * spec.vocab_size
         if spec.shortcuts.chunked_loss:
