@@ -20,6 +20,7 @@ _WORTH_COMPILING_ON_CPU = 3600  # seconds of training
 _WORTH_COMPILING_ON_CARD = 300
 _GAIN_WORTH_ADVISING = 1.2
 _GAIN_WORTH_FP8 = 1.1  # over int8, which is more exact
+_COST_OF_FP8 = "Its gradients are clearly less exact than int8's, so compare `eval_loss` on a short run first."
 
 
 def worth_compiling(problem: Problem, chosen: Candidate) -> bool:
@@ -193,7 +194,7 @@ def _8_bit_notes(problem: Problem, chosen: Candidate) -> Iterator[str]:
 
     best = "fp8" if has_fp8 and gain_of("fp8") >= _GAIN_WORTH_FP8 * gain_of("int8") else "int8"
     gain = gain_of(best)
-    cost = "It changes the result a little." if best == "int8" else "It changes the result more than int8 does."
+    cost = "It changes the result a little." if best == "int8" else _COST_OF_FP8
     if current == "none" and gain >= _GAIN_WORTH_ADVISING:
         yield f"`quantization: {best}` would shrink the weights and {_faster(gain)}. {cost}"
     elif current == "none" and (plan.strategy == "offload" or plan.recomputed_layers):
@@ -206,6 +207,8 @@ def _8_bit_notes(problem: Problem, chosen: Candidate) -> Iterator[str]:
     elif (current, best) == ("fp8", "int8"):
         speed = _faster(gain) if gain >= _GAIN_WORTH_FP8 else "be about as fast here"
         yield f"`quantization: int8` is more exact than fp8, and would {speed}."
+    elif current == "fp8":
+        yield f"fp8 is the faster 8-bit format here, by estimate. {_COST_OF_FP8}"
 
 
 def _faster(gain: float) -> str:

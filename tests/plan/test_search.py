@@ -86,6 +86,12 @@ def test_advice_on_8_bits_follows_the_card():
     assert advice("1xH100", quantization="fp8") == {}
 
 
+@pytest.mark.parametrize("quantization", ["none", "int8", "fp8"])
+def test_fp8_is_never_named_without_its_cost(quantization):
+    (note,) = (note for note in planned("8b", "1xH100", 2, 2048, quantization=quantization).notes if "fp8" in note)
+    assert "less exact than int8" in note
+
+
 @pytest.mark.parametrize(("gpus", "published"), [("1xRTX4090", 3083), ("1xH100", 12473)])
 def test_the_estimate_is_near_published_rates(gpus, published):
     tokens_a_second = 2 * 2048 / planned("8b", gpus, 2, 2048).estimated_step_seconds
