@@ -2,6 +2,7 @@
 
     python scripts/benchmark.py gsm8k.jsonl --sides trl loratune
     python scripts/benchmark.py gsm8k.jsonl --model 7b-width --steps 2 --sides trl-int8 trl loratune-int8
+    python scripts/benchmark.py gsm8k.jsonl --model qwen3-moe --steps 2 --sides trl:16 loratune
     python scripts/benchmark.py gsm8k.jsonl --row-length 2048 --batch 1 --steps 1 --splits 1 --repeats 1
 
 Both sides get the same token ids and labels, steps and malloc settings. The first step is not timed. loratune's first
@@ -40,7 +41,7 @@ def run_loratune(job: dict, on_loaded, on_step) -> None:
     def start(loop, own_job, model, caller, start=Loop.__init__):
         if job["recompute"]:  # no key asks for it: the plan recomputes only what does not fit
             model.follow(replace(model.plan, recomputed_layers=len(model.network.layers)))
-        on_loaded()
+        on_loaded(model.network)
         start(loop, own_job, model, caller)
 
     Loop.__init__ = start
@@ -60,8 +61,8 @@ def run_trl(job: dict, on_loaded, on_step) -> None:
     from loratune.placement.memory import NEVER, set_malloc_thresholds
 
     class Timer(TrainerCallback):
-        def on_train_begin(self, *args, **kwargs):
-            on_loaded()
+        def on_train_begin(self, *args, model, **kwargs):
+            on_loaded(model)
 
         def on_step_end(self, *args, **kwargs):
             on_step()
@@ -111,14 +112,17 @@ def child(job: dict) -> None:
     if job["recompute"]:  # from the start, or tensors would wander through the holes that loading leaves in the heap
         memory.set_malloc_thresholds(MB // 8, MB // 8)
         memory.set_malloc_thresholds = lambda *_: None
-    on_card, ends, loaded = torch.cuda.is_available(), [], []
+    on_card = torch.cuda.is_available()
+    ends = []
+    at_start = {}
 
-    def on_loaded() -> None:
+    def on_loaded(model: torch.nn.Module) -> None:
+        at_start["trained"] = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         if on_card:
             torch.cuda.reset_peak_memory_stats()
         else:
             Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of loading
-        loaded.append(torch.cuda.memory_allocated() if on_card else psutil.Process().memory_info().rss)
+        at_start["loaded"] = torch.cuda.memory_allocated() if on_card else psutil.Process().memory_info().rss
 
     def on_step() -> None:
         if on_card:
@@ -126,7 +130,7 @@ def child(job: dict) -> None:
         ends.append((time.time(), torch.cuda.max_memory_allocated() if on_card else memory.peak_resident_bytes()))
 
     (run_trl if job["tool"] == "trl" else run_loratune)(job, on_loaded, on_step)
-    print(json.dumps({"ends": [end for end, _ in ends], "peak": ends[-1][1], "loaded": loaded[0]}))
+    print(json.dumps({"ends": [end for end, _ in ends], "peak": ends[-1][1], **at_start}))
 
 
 def measure(job: dict, step_tokens: list[int], cache: Path) -> dict:
@@ -143,6 +147,7 @@ def measure(job: dict, step_tokens: list[int], cache: Path) -> dict:
         "peak_gb": result["peak"] / GB,
         "above_weights_gb": (result["peak"] - result["loaded"]) / GB,
         "seconds_to_first_step": ends[0] - began,
+        "trained_parameters": result["trained"],
     }
 
 
