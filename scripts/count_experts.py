@@ -1,6 +1,6 @@
 """What the third step of a published mixture of experts costs on stand-in cards. These are counts, never times.
 
-    tests/standin/run --sizes 1xRTX4090 python scripts/count_experts.py gpt-oss-20b 1x2048 max_memory=12GB
+    STANDIN_MIB=12288 tests/standin/run --sizes 1xRTX4090 python scripts/count_experts.py gpt-oss-20b 1x2048
     tests/standin/run --sizes 1xRTX4090 python scripts/count_experts.py qwen3-30b-a3b 1x2048 quantization=nf4
 
 The weights are holes in a file, in the format in which the model is published. Which experts a token takes changes no
@@ -14,13 +14,17 @@ import os
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import torch
 import yaml
+from check_plan_memory import reading_no_weights
 from count_work import Counted, StepCounter
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from loratune import FineTuner
+from loratune.system import hardware
+from loratune.system.sizes import GB
 
 MODELS = {
     "gpt-oss-20b": {
@@ -87,9 +91,13 @@ def count(folder: Path, options: argparse.Namespace) -> None:
     keys = {"batch_size": batch_size, "max_length": length, "max_steps": 5000, "sample_replies": 0}
     keys |= {key: yaml.safe_load(value) for key, value in pairs}
     os.environ["LORATUNE_KERNELS"] = "unchecked"  # nothing is computed, so nothing can be compared or timed
-    with suppress(Counted):
-        FineTuner(str(folder), output_dir=folder / "out", **keys).train(rows, on_step=StepCounter(batch_size * length))
-    print(json.dumps({"reserved_gib": round(torch.cuda.max_memory_reserved() / 2**30, 2)}))
+    tuner = FineTuner(str(folder), output_dir=folder / "out", **keys)
+    with mock.patch.object(hardware, "_host_bytes", return_value=options.ram * GB), reading_no_weights():
+        print(tuner.plan(), flush=True)
+        with suppress(Counted):
+            tuner.train(rows, on_step=StepCounter(batch_size * length))
+    reserved = round(torch.cuda.max_memory_reserved() / GB, 2)
+    print(json.dumps({"reserved_gib": reserved, "times_out_of_memory": torch.cuda.memory_stats()["num_ooms"]}))
 
 
 if __name__ == "__main__":
@@ -98,5 +106,6 @@ if __name__ == "__main__":
     parser.add_argument("size", help="a step's rows x their length, such as 2x2048")
     parser.add_argument("settings", nargs="*", metavar="key=value")
     parser.add_argument("--layers", type=int, help="fewer than the model has")
+    parser.add_argument("--ram", type=int, default=64, help="in GB")
     with tempfile.TemporaryDirectory() as scratch:
         count(Path(scratch), parser.parse_args())
