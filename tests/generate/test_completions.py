@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,10 +10,13 @@ from peft import PeftModel
 from sweep_models import save_peft_adapter, save_tiny, streaming
 
 from loratune.errors import InputError, RunError
-from loratune.generate import completions, loops
+from loratune.generate import loops, waves
 from loratune.generate.completions import complete
 from loratune.generate.sampling import Sampling
 from loratune.generate.stops import Stops
+from loratune.kernels.logprobs import token_logprobs
+from loratune.kernels.matrices.matrix import Matrix
+from loratune.model import network
 from loratune.model.cache_size import cache_bytes
 from loratune.model.decoding import attention_cache
 from loratune.model.decoding.decoder import Decoder
@@ -124,14 +128,16 @@ def test_tokens_are_drawn_from_the_models_distribution(tiny, llama, options):
     assert (shares - chances[:kept] / chances[:kept].sum()).abs().max() < 0.035  # three standard deviations
 
 
-def test_waves_follow_the_room_and_shrink_when_memory_runs_out(llama, monkeypatch, steps, said):
+def test_waves_follow_free_memory_and_shrink_when_memory_runs_out(llama, monkeypatch, steps, said):
     sampling = Sampling(8, temperature=1.0)
     expected = complete(llama, PROMPTS, SEEDS, sampling, STOPS)
     with monkeypatch.context() as patch:
-        patch.setattr(completions, "room_for_caches", lambda model: cache_bytes(model.network.spec, 26, 8, 2))
+        free = SimpleNamespace(available=cache_bytes(llama.network.spec, 26, 8, 3))
+        patch.setattr(waves.psutil, "virtual_memory", lambda: free)
+        patch.setattr(waves, "_LEAST_ROOM", 0)
         steps.clear()
         assert complete(llama, PROMPTS, SEEDS, sampling, STOPS) == expected
-        assert max(steps) <= 3
+        assert 1 < max(steps) <= 3
 
     advance = Decoder.advance
 
@@ -144,6 +150,32 @@ def test_waves_follow_the_room_and_shrink_when_memory_runs_out(llama, monkeypatc
     steps.clear()
     assert complete(llama, PROMPTS, SEEDS, sampling, STOPS) == expected
     assert "Out of memory while generating 10 replies at once. Going on with 5." in said.text
+
+
+def test_samples_share_their_prompts_cache_and_only_last_positions_get_logits(llama, monkeypatch):
+    cached_prompts, head_rows = set(), []
+    attend, product = attention_cache.cached_attention, Matrix.product
+    spec = llama.network.spec
+
+    def attention_spy(q, own, prompts, kind):
+        cached_prompts.add(len(prompts.cached.keys) // spec.text_config.num_key_value_heads)
+        return attend(q, own, prompts, kind)
+
+    def product_spy(matrix, x, *terms):
+        if matrix.rows == spec.vocab_size:
+            head_rows.append(len(x))
+        return product(matrix, x, *terms)
+
+    def logprobs_spy(x, *rest):
+        head_rows.append(len(x))
+        return token_logprobs(x, *rest)
+
+    monkeypatch.setattr(attention_cache, "cached_attention", attention_spy)
+    monkeypatch.setattr(Matrix, "product", product_spy)
+    monkeypatch.setattr(network, "token_logprobs", logprobs_spy)
+    complete(llama, PROMPTS, SEEDS, Sampling(3), Stops())
+    assert cached_prompts == {len(PROMPTS)}
+    assert head_rows == [1, 10, 10, 10]  # a pass over prompts ends in one row that nobody reads
 
 
 @pytest.mark.parametrize("strategy", ["offload", "device_map"])
