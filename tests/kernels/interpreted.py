@@ -51,6 +51,7 @@ def test_low_bit_weights_are_unpacked_exactly_and_in_products(quantization):
     for args in inputs.packed_product(9, 70, 150):
         assert_matches("packed_product", args)
     if quantization not in ("nf4", "fp4"):
+        assert_matches("few_row_product", *inputs.few_row_product(33, 37, 150))
         ((codes, matrix, _),) = inputs.unpack(0, 19, 300)
         actual, expected = assert_matches("unpack", (codes, matrix, torch.float32))
         assert torch.equal(actual[0], expected[0])

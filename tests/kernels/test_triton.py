@@ -50,7 +50,7 @@ def test_grouped_and_fp8_products_compile_once_for_every_token_count():
         "89:bfloat16:fp8": fp8,
         "90:bfloat16:fp8": fp8,
         "89:bfloat16:packed:nf4": {"_packed_product": 2},
-        "80:bfloat16:packed:mxfp4-g32": {"_packed_product": 2, "_unpack": 1},
+        "80:bfloat16:packed:mxfp4-g32": {"_packed_product": 2, "_unpack": 1, "_few_rows": 1},
     }
     report = json.loads(python("tests.kernels.cross_compile", *targets, TRITON_INTERPRET="0"))
     for target, expected in targets.items():

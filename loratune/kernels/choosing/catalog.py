@@ -51,7 +51,8 @@ class Kernel:
 INT8_OPS = ("quantize_rotated", "scaled_product", "quantize_scaled", "scaled_transposed_product")
 FP8_PRODUCTS = ("fp8_product", "fp8_transposed_product")
 GROUPED_OPS = ("sort_into_groups", "grouped_product", "grouped_outer_product")
-_BY_GROUP = ("fp8", "e4m3", "mxfp4", "nvfp4", "int4")
+_PUBLISHED = ("e4m3", "mxfp4", "nvfp4", "int4")
+_BY_GROUP = ("fp8", *_PUBLISHED)
 KERNELS = {
     kernel.name: kernel
     for kernel in (
@@ -68,6 +69,7 @@ KERNELS = {
         *(Kernel(name, "grouped", oldest_card=_AMPERE, timed=False) for name in GROUPED_OPS),
         Kernel("packed_product", "grouped", oldest_card=_AMPERE, formats=("nf4", "fp4", *_BY_GROUP), timed=False),
         Kernel("unpack", "matrices.low_bit", formats=_BY_GROUP),
+        Kernel("few_row_product", "matrices.low_bit", oldest_card=_AMPERE, formats=_PUBLISHED),
         *(Kernel(name, "matrices.int8", oldest_card=_AMPERE, formats=("int8",)) for name in INT8_OPS),
         Kernel("quantize_fp8", "matrices.fp8", oldest_card=_ADA, formats=("fp8",)),
         *(Kernel(name, "matrices.fp8", oldest_card=_ADA, formats=("fp8",)) for name in FP8_PRODUCTS),

@@ -14,6 +14,7 @@ from loratune.kernels.logprobs import LogitTransform
 from loratune.kernels.matrices.formats import Format
 from loratune.kernels.matrices.fp8 import E4M3
 from loratune.kernels.matrices.int8 import BLOCK
+from loratune.kernels.matrices.low_bit import FEW_ROWS
 from loratune.kernels.matrices.matrix import Matrix
 
 Arguments = tuple[Any, ...]
@@ -163,6 +164,10 @@ class Inputs:
     def unpack(self, tokens: int, outputs: int, inputs: int) -> list[Arguments]:
         matrix: Any = self.packed_matrix(outputs + 2, inputs + inputs % 2).slice(2, outputs + 2)
         return [(matrix.codes, matrix, self.dtype)]
+
+    def few_row_product(self, tokens: int, outputs: int, inputs: int) -> list[Arguments]:
+        matrix = self.packed_matrix(outputs + 2, inputs + inputs % 2).slice(2, outputs + 2)
+        return [(self.floats(min(tokens, FEW_ROWS), matrix.columns), matrix)]
 
     def packed_product(self, tokens: int, outputs: int, inputs: int) -> list[Arguments]:
         inputs += -inputs % (BLOCK if self.quantization in ("nf4", "fp4") else 2)

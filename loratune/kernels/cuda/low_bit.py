@@ -1,4 +1,4 @@
-"""Unpacks a matrix of 8-bit or 4-bit floats, or of int4 codes, in one pass."""
+"""Unpacks a matrix of 8-bit or 4-bit floats, or of int4 codes, in one pass, or as it is multiplied."""
 
 # Triton reads a kernel's annotations as its own types.
 # mypy: allow-untyped-defs
@@ -12,11 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loratune.kernels.cuda.launch import launch
+from loratune.kernels.cuda.launch import dense_rows, launch
 from loratune.kernels.matrices import four_bit
 from loratune.kernels.matrices.low_bit import E4M3Matrix, GroupedMatrix, Int4Matrix, MXFP4Matrix, NVFP4Matrix
 from loratune.kernels.matrices.matrix import Matrix
 
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _WIDEST_SPAN = 32  # no tile is narrower
 
 
@@ -86,6 +87,28 @@ def _unpack(
     tl.store(out + rows * width + columns, values.to(out.dtype.element_ty), mask=(rows < height) & (columns < width))
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def _few_rows(
+    out, x, codes, scales, extra, group, tokens, width, depth, x_stride,
+    KIND: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    down = tl.cdiv(tokens, ROWS)
+    rows = (tl.program_id(0) % down).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = (tl.program_id(0) // down).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    existing = tl.minimum(columns, width - 1)[:, None]
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, depth, DEPTH):
+        inner = start + tl.arange(0, DEPTH)[None, :]
+        left = tl.load(x + rows * x_stride + inner, mask=(rows < tokens) & (inner < depth), other=0.0)
+        right = unpacked(codes, scales, extra, existing, start, depth, group, KIND, COLUMNS, DEPTH, SPAN).to(left.dtype)
+        if _INTERPRETED:  # the interpreter has no bf16 arithmetic
+            left = left.to(tl.float32)
+            right = right.to(tl.float32)
+        total = tl.dot(left, tl.trans(right), total)
+    inside = (rows < tokens) & (columns[None, :] < width)
+    tl.store(out + rows * width + columns[None, :], total.to(out.dtype.element_ty), mask=inside)
+
+
 class Operands(NamedTuple):
     """A matrix as `unpacked` takes it."""
 
@@ -132,4 +155,17 @@ def unpack(codes: Tensor, matrix: GroupedMatrix, dtype: torch.dtype) -> Tensor:
     stored = operands(matrix)
     programs = triton.cdiv(matrix.rows, 16) * triton.cdiv(matrix.columns, 256)
     launch(_unpack, programs, out, *stored.arguments, *out.shape, **stored.constants, ROWS=16, COLUMNS=256)
+    return out
+
+
+def few_row_product(x: Tensor, matrix: GroupedMatrix) -> Tensor:
+    x = dense_rows(x)
+    out = x.new_empty(len(x), matrix.rows)
+    stored = operands(matrix)
+    side = 32  # narrow tiles, so that a matrix of 4,096 rows keeps 128 multiprocessors busy
+    programs = triton.cdiv(len(x), side) * triton.cdiv(matrix.rows, side)
+    launch(
+        _few_rows, programs, out, x, *stored.arguments, *out.shape, matrix.columns, x.stride(0),
+        **stored.constants, ROWS=side, COLUMNS=side, DEPTH=128, num_warps=4, num_stages=3,
+    )  # fmt: skip
     return out

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from loratune.kernels.choosing.choice import kernel_op
-from loratune.kernels.matrices.matrix import Matrix, Parts
+from loratune.kernels.matrices.matrix import LowRank, Matrix, Parts
 
 _FP4_SHIFT = 14  # fp16's exponent bias less E2M1's
+FEW_ROWS = 64  # up to here, a card multiplies the codes as it reads them
 
 
 def nibbles(packed: Tensor) -> Tensor:
@@ -70,6 +71,20 @@ class GroupedMatrix(Matrix):
     def tile(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
         rows = self.slice(start, stop)
         return unpack(rows.codes, rows, dtype)
+
+    def product(self, x: Tensor, bias: Tensor | None, low_rank: LowRank | None) -> Tensor:
+        if not x.is_cuda or len(x) > FEW_ROWS or isinstance(self, ActOrderInt4Matrix):
+            return super().product(x, bias, low_rank)
+        out = few_row_product(x, self)
+        if low_rank:
+            out.addmm_(*low_rank)
+        return out if bias is None else out.add_(bias)
+
+
+@kernel_op
+def few_row_product(x: Tensor, matrix: GroupedMatrix) -> Tensor:
+    """x @ W.T. Its kernel writes no unpacked weight, which is most of the cost when the rows are few."""
+    return Matrix.product(matrix, x, None, None)
 
 
 @kernel_op

@@ -8,7 +8,9 @@ from loratune.generate.sampling import Sampling
 from loratune.generate.stops import Stops
 from loratune.kernels.attention import Attention, attention_reference
 from loratune.kernels.cached_attention import CachedPrompts, KeysAndValues, cached_attention
+from loratune.kernels.choosing import choice
 from loratune.kernels.choosing.agreement import disagreement
+from loratune.kernels.choosing.catalog import KERNELS
 from loratune.kernels.matrices.formats import Format
 from tests.generate.models import placed_model
 
@@ -37,13 +39,17 @@ def test_scores_too_large_for_16_bits_are_kept_in_fp32():
     torch.testing.assert_close(out.cpu().float(), expected, atol=0.01, rtol=0.01)
 
 
-@pytest.mark.parametrize("name", ["nf4"])
-def test_a_product_of_few_rows_on_packed_weights(name):
+@pytest.mark.parametrize("name", ["nf4", "e4m3-g128", "mxfp4-g32", "nvfp4-g16", "int4-g32"])
+def test_a_product_of_few_rows_unpacks_no_weight(name, monkeypatch):
     torch.manual_seed(0)
     stored_as = Format(name, 40, 128, torch.bfloat16)
     raw = torch.randint(40, 64, (stored_as.nbytes,), dtype=torch.uint8)  # finite, as any kind of scale
     x, bias, low, b = (torch.randn(shape).bfloat16() for shape in [(3, 128), (24,), (3, 4), (4, 24)])
     weight = stored_as.view(raw).tile(8, 32, torch.float32)
     bias, b = (term * weight.std().item() for term in (bias, b))
-    out = stored_as.view(raw.cuda()).slice(8, 32).product(x.cuda(), bias.cuda(), (low.cuda(), b.cuda()))
+    matrix = stored_as.view(raw.cuda()).slice(8, 32)
+    monkeypatch.setattr(type(matrix), "tile", None)
+    kernel = KERNELS["few_row_product"]
+    monkeypatch.setitem(choice.kernels, (kernel.name, torch.device("cuda:0")), kernel.device_code())
+    out = matrix.product(x.cuda(), bias.cuda(), (low.cuda(), b.cuda()))
     assert disagreement(out.cpu(), x.float() @ weight.T + bias + low.float() @ b.float()) is None

@@ -112,6 +112,7 @@ def test_a_slower_kernel_is_not_chosen(kernels, monkeypatch, said):
 def test_a_kernel_for_several_formats_has_a_verdict_for_each(kernels):
     unpack = KERNELS["unpack"].torch_route()
     kernels["packed_product"] = KERNELS["packed_product"].torch_route()
+    kernels["few_row_product"] = KERNELS["few_row_product"].torch_route()
     kernels["unpack"] = lambda codes, matrix, dtype: unpack(codes, matrix, dtype) * (2 if matrix.group == 16 else 1)
     assert check_kernels(CPU, torch.bfloat16, "mxfp4-g32")["unpack"].startswith("Triton")
     assert known_verdicts(CPU, torch.bfloat16, "nvfp4-g16")["unpack"] == "checked on first use"

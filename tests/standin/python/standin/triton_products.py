@@ -13,7 +13,7 @@ def _int8_forward(arguments):
     return 2 * arguments["tokens"] * arguments["width"] * (arguments["depth"] + arguments["rank"])
 
 
-def _int8_backward(arguments):
+def _plain_product(arguments):
     return 2 * arguments["tokens"] * arguments["width"] * arguments["depth"]
 
 
@@ -41,8 +41,9 @@ product_flops = {
     "loratune.kernels.cuda.grouped._packed_product": _grouped,
     "loratune.kernels.cuda.grouped._outer_product": _grouped_outer,
     "loratune.kernels.cuda.int8._forward": _int8_forward,
-    "loratune.kernels.cuda.int8._backward": _int8_backward,
+    "loratune.kernels.cuda.int8._backward": _plain_product,
     "loratune.kernels.cuda.int8._quantize": _int8_rotation,
+    "loratune.kernels.cuda.low_bit._few_rows": _plain_product,
 }
 uncounted_kernels = set()
 triton_launches = Counter()  # by "module.function"
