@@ -92,9 +92,9 @@ def count(folder: Path, options: argparse.Namespace) -> None:
     keys |= {key: yaml.safe_load(value) for key, value in pairs}
     os.environ["LORATUNE_KERNELS"] = "unchecked"  # nothing is computed, so nothing can be compared or timed
     tuner = FineTuner(str(folder), output_dir=folder / "out", **keys)
-    with mock.patch.object(hardware, "_host_bytes", return_value=options.ram * GB), reading_no_weights():
-        print(tuner.plan(), flush=True)
-        with suppress(Counted):
+    with mock.patch.object(hardware, "_host_bytes", return_value=options.ram * GB):
+        print(tuner.plan(), flush=True)  # the self-check has to read its own weights, so it goes first
+        with reading_no_weights(), suppress(Counted):
             tuner.train(rows, on_step=StepCounter(batch_size * length))
     reserved = round(torch.cuda.max_memory_reserved() / GB, 2)
     print(json.dumps({"reserved_gib": reserved, "times_out_of_memory": torch.cuda.memory_stats()["num_ooms"]}))
