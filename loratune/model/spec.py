@@ -9,10 +9,12 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from loratune.config import Config
 from loratune.errors import InputError
 from loratune.system.internals import ORIGIN_KEY
+from loratune.system.sizes import GB
 from loratune.weights.prequantized import check_can_become, stored_quantization
 from loratune.weights.source import auto_class
 
@@ -159,6 +161,18 @@ def quiet_transformers() -> Iterator[None]:
         logger.setLevel(level)
 
 
+class _StacksOnMeta(TorchFunctionMode):
+    """accelerate moves a parameter to the meta device once it is made, and a stack of experts can exceed the RAM."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.empty, torch.zeros):
+            stack = func(*args, **kwargs | {"device": "meta"})
+            if stack.ndim == 3 and stack.nbytes > GB:
+                return stack
+        return func(*args, **kwargs)
+
+
 def plain_skeleton(spec: ModelSpec) -> Any:
     """The class that the checkpoint declares, with real buffers and no memory for its parameters."""
     from accelerate import init_empty_weights
@@ -172,7 +186,7 @@ def plain_skeleton(spec: ModelSpec) -> Any:
         model_config.rescale_every = 0
     with torch.random.fork_rng(devices=[]), quiet_transformers():
         try:
-            with init_empty_weights(include_buffers=False):
+            with init_empty_weights(include_buffers=False), _StacksOnMeta():
                 model = auto_class(model_config).from_config(
                     model_config, dtype=DTYPES[spec.dtype], trust_remote_code=spec.remote_code, **options
                 )

@@ -16,7 +16,7 @@ from loratune.kernels.grouped_lora import Groups, project_grouped
 from loratune.kernels.support import assuming, cuda_support
 from loratune.model.adapters import named_adapters, peft_settings
 from loratune.model.network import Network
-from loratune.model.spec import ModelSpec
+from loratune.model.spec import ModelSpec, plain_skeleton
 from tests import reference
 from tests.kernels.parity import frozen
 
@@ -174,3 +174,11 @@ def test_the_fused_projection_follows_another_scale(tiny):
     model, adapter = tiny["qwen3_moe"].model, tiny["qwen3_moe"].adapter
     experts = FineTuner.load(adapter, model=model, lora_alpha=2).to_peft().base_model.model.model.layers[0].mlp.experts
     assert experts.scaling["default"] == experts.base_layer.scaling["default"] == 0.5
+
+
+def test_a_skeleton_takes_no_memory_for_a_stack_larger_than_any_ram():
+    sizes = dict(hidden_size=2**16, intermediate_size=2**20, num_local_experts=1024, num_hidden_layers=1, vocab_size=8)
+    model_config = AutoConfig.for_model("mixtral", head_dim=8, **sizes)
+    skeleton = plain_skeleton(ModelSpec(make_config({"model": "any"}), model_config))
+    assert skeleton.model.layers[0].mlp.experts.gate_up_proj.shape == (1024, 2**21, 2**16)
+    assert not any(buffer.is_meta for buffer in skeleton.buffers())
