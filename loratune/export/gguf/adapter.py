@@ -10,6 +10,7 @@ from torch import Tensor
 from loratune.errors import InputError
 from loratune.export.gguf.families import FAMILIES, Family, Order, Target
 from loratune.model.adapters import CONFIG_FILE, read_adapter
+from loratune.model.adapters.settings import refuse_unsupported
 from loratune.model.spec import ModelSpec
 from loratune.weights.source import read_json
 
@@ -28,12 +29,7 @@ _SETTINGS_NOT_HELD = {
     "trainable_token_indices": "the rows of new tokens",
     "modules_to_save": "the whole modules of `modules_to_save`",
     "target_parameters": "factors for stacked experts or a router (`freeze_experts: true` trains without them)",
-    "rank_pattern": "ranks that differ by layer",
-    "alpha_pattern": "scales that differ by layer",
-    "layer_replication": "repeated layers",
-    "alora_invocation_tokens": "an adapter that tokens switch on",
 }
-_BASE_CHANGING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 @dataclass(frozen=True)
@@ -114,12 +110,10 @@ def convert_adapter(spec: ModelSpec, folder: Path) -> GgufAdapter:
     """The PEFT adapter in `folder`. Refuses one that llama.cpp would apply differently. Reads no base weights."""
     family = _family_of(spec)
     settings = read_json(folder / CONFIG_FILE)
+    refuse_unsupported(str(folder), settings)
     for key, what in _SETTINGS_NOT_HELD.items():
         if settings.get(key):
             raise _cannot_hold(what)
-    start = str(settings.get("init_lora_weights")).lower()
-    if start.startswith(_BASE_CHANGING_STARTS):
-        raise _cannot_hold(f"the change that {start} makes to the base")
 
     tensors = {}
     for key, matrix in read_adapter(str(folder)).items():

@@ -30,7 +30,7 @@ def adapter_on(folder, modules, rows=64, **settings):
         tensors[f"base_model.model.{module}.lora_A.weight"] = torch.arange(rows).float()[None]
         tensors[f"base_model.model.{module}.lora_B.weight"] = torch.arange(rows).float()[:, None]
     save_file(tensors, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text(json.dumps({"r": 1, "lora_alpha": 2} | settings))
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 1, "lora_alpha": 2} | settings))
     return folder
 
 
@@ -113,8 +113,8 @@ def test_architectures_are_llama_cpps():
     [
         ("llama", "model.layers.0.mlp.up_proj", {"use_dora": True}, "DoRA.*loratune merge"),
         ("llama", "model.layers.0.mlp.up_proj", {"trainable_token_indices": [5]}, "new tokens.*loratune merge"),
-        ("llama", "model.layers.0.mlp.up_proj", {"alpha_pattern": {"up_proj": 3}}, "scales.*loratune merge"),
-        ("llama", "model.layers.0.mlp.up_proj", {"init_lora_weights": "pissa_niter_4"}, "pissa.*loratune merge"),
+        ("llama", "model.layers.0.mlp.up_proj", {"alpha_pattern": {"up_proj": 3}}, "alpha_pattern.*with PEFT"),
+        ("llama", "model.layers.0.mlp.up_proj", {"init_lora_weights": "pissa_niter_4"}, "pissa.*with PEFT"),
         ("gpt2", "transformer.h.0.attn.c_attn", {}, "of type gpt2.*loratune merge"),
         ("gemma", "lm_head", {}, "tied.*loratune merge"),
         ("mixtral", "model.layers.0.mlp.experts", {}, "mlp.experts.*loratune merge"),
