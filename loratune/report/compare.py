@@ -30,7 +30,7 @@ _CONTENTS = {
 # Measures of how a step ran. Any other is a result.
 _OF_THE_STEP = "grad_norm learning_rate tokens target_tokens seconds tokens_per_second peak_memory_bytes"
 # Keys that change what the loss means, and not only how low it gets.
-_LOSS_KEYS = ("objective", *ALL_OBJECTIVE_KEYS)
+_LOSS_KEYS = {"objective", *ALL_OBJECTIVE_KEYS} - {"max_new_tokens"}  # which, with no rewards, is for `metrics`
 _REWARD_KEYS = ("rewards", "reward_weights", "max_new_tokens", "temperature")  # the same, of a mean reward
 _ABSENT = "-"
 

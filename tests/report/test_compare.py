@@ -81,6 +81,11 @@ def test_runs_with_other_losses_have_no_winner(said):
     assert "differ in beta" in said.text and "lowest" not in text
 
 
+def test_a_limit_on_the_replies_that_metrics_score_leaves_losses_comparable(said):
+    text = compare(make_run("a", [2.0], max_new_tokens=8), make_run("b", [1.0], max_new_tokens=64))
+    assert text.endswith("1.0000, in b at step 1.\n") and said.text == ""
+
+
 def test_runs_that_are_unfinished_unevaluated_or_torn(said):
     names = [make_run("new", [], finished=False), make_run("torn", [float("nan"), 2.0], finished=False)]
     names.append(make_run("blind", [None] * 3, rows=None))
