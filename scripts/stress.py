@@ -20,6 +20,13 @@ from loratune import FineTuner
 from loratune.system.terminal import log
 
 KEYS = {"batch_size": 3, "save_steps": 2, "lora_dropout": 0.1, "learning_rate": 1e-3, "micro_batch_tokens": 64}
+# Each strategy's keys, and its share of the kills. Workers are slow to start, so they get few.
+PLACEMENTS = {
+    "single": ({}, 0.42),
+    "offload": ({"max_host_memory": "1GB", "quantization": "int8"}, 0.42),
+    "ddp": ({"devices": 2}, 0.08),
+    "fsdp": ({"devices": 2}, 0.08),
+}
 REWARDS = """
 def letters(completions, **columns):
     return [float(sum(map(str.isalpha, completion))) for completion in completions]
@@ -115,18 +122,14 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
     if arguments.flat:
         return flat({"model": model, "output_dir": scratch / "flat"} | objectives["sft"], 2000)
 
-    # Each with its share of the kills. Workers are slow to start, so they get few.
-    placements = [
-        ({"strategy": "single"}, 0.42),
-        ({"strategy": "offload", "max_host_memory": "1GB", "quantization": "int8", "offload_dir": str(scratch)}, 0.42),
-        ({"strategy": "ddp", "devices": 2}, 0.08),
-        ({"strategy": "fsdp", "devices": 2}, 0.08),
-    ]
     for objective in arguments.objectives:
-        for placement, share in placements:
-            strategy = placement["strategy"]
+        for strategy in arguments.strategies:
+            if (objective, strategy) == ("grpo", "fsdp"):  # which is refused
+                continue
+            placement, share = PLACEMENTS[strategy]
             kills = math.ceil(arguments.kills * share)
-            keys = {"model": model, "max_steps": 5 * kills + 10} | objectives[objective] | placement
+            keys = {"model": model, "strategy": strategy, "offload_dir": str(scratch), "max_steps": 5 * kills + 10}
+            keys |= objectives[objective] | placement
             *folders, landed = kill_and_resume(scratch / objective / strategy, keys, kills, arguments.seed)
             same = len({(folder / "adapter_model.safetensors").read_bytes() for folder in folders}) == 1
             print({"objective": objective, "strategy": strategy, "kills": landed, "bit_identical": same}, flush=True)
@@ -137,6 +140,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=25, help="for each objective")
     parser.add_argument("--objectives", nargs="+", choices=["sft", "dpo", "grpo"], default=["sft", "dpo", "grpo"])
+    parser.add_argument("--strategies", nargs="+", choices=list(PLACEMENTS), default=list(PLACEMENTS))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--flat", action="store_true")
     log.setLevel("WARNING")
