@@ -7,8 +7,7 @@ from functools import partial
 from typing import Any
 
 from loratune.data import Examples, announce
-from loratune.data.row_columns import EXPECTED, RowColumns
-from loratune.data.shapes.values import is_empty
+from loratune.data.row_columns import EXPECTED, RowColumns, answer_text
 from loratune.errors import InputError
 from loratune.generate.predictions import (
     Prediction,
@@ -104,11 +103,7 @@ def _reward_scores(weights: Ready, examples: Examples, scorer: Scorer, limit: in
 
 def _with_answers(predictions: list[Prediction], rows: RowColumns) -> list[Prediction]:
     """A prompt is stored with no reply, and its row may have the answer."""
-    answers = [rows[each.index].columns[EXPECTED] for each in predictions]
-    return [
-        replace(each, expected=None if is_empty(answer) else str(answer).strip())
-        for each, answer in zip(predictions, answers, strict=True)
-    ]
+    return [replace(each, expected=answer_text(rows[each.index].columns[EXPECTED])) for each in predictions]
 
 
 def _predictions(weights: Ready, examples: Examples, limit: int, compare: bool, is_matched: bool) -> list[Prediction]:

@@ -12,6 +12,7 @@ from loratune.data.readers.rows import brief
 from loratune.data.steps import Steps
 from loratune.errors import InputError
 from loratune.generate.predictions import check_prompts
+from loratune.objectives import make_objective
 from loratune.objectives.rewards.scorer import ScoredReply, Scorer, TrainerState
 from loratune.objectives.rewards.scores import Replies, Scores
 from loratune.runs.folder import writing
@@ -19,6 +20,7 @@ from loratune.runs.history import GROUPS_FILE, RewardedGroup, RewardedReply, gro
 from loratune.runs.record import read_record
 from loratune.runs.written import WrittenFiles
 from loratune.system.terminal import log
+from loratune.train.batches import example_count
 from loratune.train.evaluation import check_metric_names
 from loratune.train.preparation import Preparation
 
@@ -35,6 +37,8 @@ def tried_scorer(key: FunctionKey, prepared: Preparation, examples: Examples, li
         if examples.is_plain_text and not examples.is_prompts:
             raise InputError("`metrics` score replies to prompts, and these examples are plain text. Remove the key.")
     scorer = Scorer(key, config, prepared.tokenizer, examples, like.functions if like else None)
+    if like is None:
+        scorer.warn_of_hidden_columns()
     scorer.try_out(0, config.num_generations if key == "rewards" else _METRIC_TRIAL_REPLIES)
     return scorer
 
@@ -47,7 +51,7 @@ class RunScoring:
         self._config = config = prepared.config
         self._examples = examples
         self._folder = Path(config.output_dir)
-        self._steps = Steps(config, len(examples) // examples.sequences_per_example)
+        self._steps = Steps(config, example_count(examples, make_objective(config)))
         if config.metrics and evaluation is None:
             raise InputError("`metrics` needs data to evaluate on. Add `eval_dataset` or `eval_fraction`.")
 

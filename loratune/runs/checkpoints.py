@@ -17,7 +17,7 @@ from loratune.model.adapters import CONFIG_FILE, WEIGHTS_FILE, named_adapters, s
 from loratune.model.network import Network
 from loratune.runs.host_copy import to_host
 from loratune.runs.record import refuse_newer_format
-from loratune.system.files import PARTIAL, atomic, file_digest, remove, set_aside
+from loratune.system.files import PARTIAL, atomic, file_digest, remove, set_aside, write_text
 from loratune.system.terminal import log
 
 FORMAT = 1
@@ -38,6 +38,7 @@ class State:
     best_metric: float | None = None  # of `metric_for_best_model`, where that is not the loss
     evaluations_since_best: int = 0
     ended_short_of: int | None = None  # the run's total steps, if it ended early here. A longer run goes on
+    owes_evaluation: bool = False  # this step's was stopped by a function of `rewards` or `metrics`
 
 
 def _checksum(values: dict[str, object]) -> str:
@@ -46,6 +47,11 @@ def _checksum(values: dict[str, object]) -> str:
 
 def read_state(checkpoint: Path) -> State:
     return State(**json.loads((checkpoint / _STATE_FILE).read_text())["state"])
+
+
+def _write_state(checkpoint: Path, state: State, digests: dict[str, str]) -> None:
+    values: dict[str, object] = {"format": FORMAT, "state": asdict(state), "files": digests}
+    write_text(checkpoint / _STATE_FILE, json.dumps({**values, "checksum": _checksum(values)}, indent=2) + "\n")
 
 
 def step_of(path: Path) -> int | None:
@@ -140,11 +146,14 @@ class Checkpoints:
             save_adapter(network, folder, adapter)
             save_file({name: on_host[name] for name in optimizer}, folder / OPTIMIZER_FILE)
             files = sorted(folder.iterdir())
-            digests = {path.name: file_digest(path) for path in files}
-            values: dict[str, object] = {"format": FORMAT, "state": asdict(state), "files": digests}
-            (folder / _STATE_FILE).write_text(json.dumps({**values, "checksum": _checksum(values)}, indent=2) + "\n")
+            _write_state(folder, state, {path.name: file_digest(path) for path in files})
             for path in files:  # safetensors ignores the umask, and lets only the owner read
                 shutil.copymode(folder / _STATE_FILE, path)
+
+    def amend(self, state: State) -> None:
+        """Replace the state of a step that is saved already."""
+        checkpoint = self.path(state.step)
+        _write_state(checkpoint, state, saved_digests(checkpoint))
 
     def prune(self, newest: int, also: Collection[int | None]) -> None:
         """Keep the `newest` few, the steps in `also`, and any that the user has changed or added to."""

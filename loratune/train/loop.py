@@ -71,6 +71,9 @@ class Loop:
     def run(self) -> None:
         """Take the steps that are left. Raises Stopped, after saving, if a signal asks for that."""
         state = self.state
+        if state.owes_evaluation:
+            self._evaluate()
+            self.group.from_first(self._save_state_again)
         with self._profiled() as profiler_step:
             while not self._has_ended():
                 state.step += 1
@@ -117,8 +120,16 @@ class Loop:
     def _save_before_this_step(self) -> None:
         """It failed before it changed a weight, so all the steps before it can be kept."""
         self.state.step -= 1
+        self._save_if_new()
+
+    def _save_if_new(self) -> None:
         if self.state.step and self.state.step not in self.folder.checkpoints.steps():
             self._save()
+
+    def _save_state_again(self) -> None:
+        with writing(self.folder.path):
+            sync(self.folder.path / METRICS_FILE)
+            self.folder.checkpoints.amend(self.state)
 
     def _step(self, step: int) -> StepMetrics:
         rate = learning_rate(self.config, step, self.steps.total)
@@ -160,9 +171,15 @@ class Loop:
         return "; ".join(self.examples.origin(index) for index in first_sequences.tolist())
 
     def _evaluate(self) -> None:
+        self.state.owes_evaluation = False
         if self.job.evaluation is None:
             return
-        result = evaluate_in_training(self.feeds["evaluation"], self._score, self.state.step)
+        try:
+            result = evaluate_in_training(self.feeds["evaluation"], self._score, self.state.step)
+        except ScoringError:
+            self.state.owes_evaluation = True
+            self.group.from_first(self._save_if_new)
+            raise
         loss = result.loss if math.isfinite(result.loss) else None
         metrics = EvaluationMetrics(self.state.step, loss, result.metrics)
         self._record(metrics)

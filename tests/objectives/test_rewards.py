@@ -17,6 +17,7 @@ from loratune.config import make_config
 from loratune.errors import RunError
 from loratune.launch.scoring import tried_scorer
 from loratune.objectives.rewards import shipped
+from loratune.objectives.rewards.loading import load_functions
 from loratune.objectives.rewards.scorer import TrainerState
 from loratune.objectives.rewards.scores import Replies
 from loratune.train.preparation import Preparation
@@ -28,6 +29,7 @@ from tests.steering import adapter_bytes, lines
 
 QUICK = {"num_generations": 2, "max_new_tokens": 4, "dtype": "fp32", "learning_rate": 1e-2}
 USER = {"role": "user", "content": "Hi"}
+YES = {"role": "assistant", "content": "Yes"}
 RENDERED = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 
 
@@ -64,6 +66,7 @@ def arguments(model, rows, **keys):
         ({"question": "Hi", "answer": 7}, RENDERED, "Hi", {"question": "Hi", "answer": 7, "expected": 7}),
         ({"prompt": [USER], "question": "Hi"}, RENDERED, [USER], {"question": "Hi"}),
         (chat("Hi", "Yes"), RENDERED, [USER], chat("Hi", "Yes") | {"expected": "Yes"}),
+        ({"prompt": [USER], "completion": [YES]}, RENDERED, [USER], {"completion": [YES], "expected": "Yes"}),
         ({"prompt": RENDERED}, RENDERED, RENDERED, {}),
         ({"text": "Once"}, "Once", "Once", {"text": "Once"}),
     ],
@@ -81,6 +84,29 @@ def test_metrics_get_the_reply_of_the_data_and_a_missing_column_is_none(model):
     _, got = arguments(model, [chat("Hi", "Yes") | {"topic": "a"}, chat("A", "B", "C", "D")], key="metrics")
     assert got["prompts"] == [[USER], chat("A", "B", "C")["messages"]]
     assert (got["expected"], got["topic"]) == (["Yes", "D"], ["a", None])
+
+
+def test_an_answer_ends_where_a_reply_does_in_a_template_that_ends_turns_in_text(model):
+    template = (
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+    _, got = arguments(model, [chat("Hi", "Yes")], key="metrics", chat_template=template)
+    assert got["expected"] == ["Yes"]
+
+
+def test_a_column_that_an_argument_hides_is_said(model, said):
+    arguments(model, [{"prompts": "Hi", "completions": ["a"]}], columns={"prompt": "prompts"})
+    assert "column `completions`" in said.text and "column `prompts`" not in said.text
+
+
+def test_a_linked_file_is_run_and_a_partials_arguments_are_part_of_its_code(tmp_path):
+    (tmp_path / "blob").write_text("def score(completions, target=0): pass")
+    (tmp_path / "linked.py").symlink_to("blob")
+    (linked,) = load_functions("rewards", [f"{tmp_path}/linked.py:score"], [])
+    bound = [partial(linked.call, object(), target=target) for target in (50, 50, 100)]
+    first, again, other = (function.digest for function in load_functions("rewards", bound, []))
+    assert first == again != other
 
 
 def test_every_form_of_function_and_of_result(model):
@@ -129,6 +155,7 @@ def test_last_number(reply, answer, score):
 
 def test_the_other_shipped_functions():
     assert shipped.exact_match([" 7\n", "7.", "true", "a"], [7, "7", True, None]) == [1, 0, 1, None]
+    assert shipped.exact_match(["Yes", "Yes", '["a"]'], [[YES], json.dumps([YES]), ["a"]]) == [1, 1, 1]
     assert shipped.regex(["<a>\n</a>", "<a>"], "^<a>.*</a>$") == [1, 0]
     assert shipped.valid_json([' {"a": [1]}\n', "{'a': 1}", "NaN", "", "[" * 100_000]) == [1, 0, 0, 0, 0]
 
@@ -155,6 +182,10 @@ def test_configs_that_are_refused(keys, message):
         FineTuner("m", **keys)
 
 
+async def exits(**_):
+    exit(3)
+
+
 def loss(completions):
     return [0] * len(completions)
 
@@ -168,6 +199,8 @@ def loss(completions):
         ({"rewards": lambda **_: [math.nan] * 8}, "returned nan"),
         ({"rewards": lambda **_: ["1"] * 8}, "returned '1'"),
         ({"rewards": lambda **_: exit(3)}, "raised SystemExit"),
+        ({"rewards": exits}, "`exits` raised SystemExit"),
+        ({"rewards": lambda completions: map(float, completions)}, "raised ValueError"),
         ({"rewards": "absent.py:score"}, "absent.py, which is not a file"),
         ({"rewards": "own.py:scor"}, "no such function. It has score"),
         ({"rewards": "broken.py:score"}, r"raised ModuleNotFoundError.*broken.py, line 2"),
@@ -247,7 +280,11 @@ def test_a_project_on_the_command_line(model, tmp_path, monkeypatch, said):
 
 
 def test_metrics_pick_the_best_adapter_and_score_it_again(model, tmp_path):
+    failing_steps = [2, 2, 4]  # the best, once more on resuming, and the last
+
     def peaks_at_two(completions, trainer_state):
+        if failing_steps[:1] == [trainer_state.global_step]:
+            raise KeyError
         return [-abs(trainer_state.global_step - 2)] * len(completions)
 
     def letters(completions, **_):
@@ -260,7 +297,12 @@ def test_metrics_pick_the_best_adapter_and_score_it_again(model, tmp_path):
     tuner = FineTuner(
         model, metrics=functions, metric_for_best_model="peaks_at_two", output_dir=tmp_path, **keys, **choosing
     )
+    while failing_steps:
+        with pytest.raises(RunError, match="the metric function `peaks_at_two` raised KeyError"):
+            tuner.train(rows, rows)
+        assert (tmp_path / f"checkpoints/step-{failing_steps.pop(0)}").exists()
     result = tuner.train(rows, rows)
+    assert [line["step"] for line in lines(tmp_path, "eval_loss")] == [1, 2, 3, 4]
     assert (result.metrics["step"], result.metrics["best_step"]) == (4, 2)
     assert adapter_bytes(tmp_path) == adapter_bytes(tmp_path / "checkpoints/step-2")
 

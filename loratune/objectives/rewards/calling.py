@@ -4,8 +4,9 @@ import asyncio
 import inspect
 import math
 import threading
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -21,16 +22,27 @@ class Fault(Exception):
         self.reply = reply
 
 
+def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        with suppress(SystemExit):  # asyncio makes it the task's error, and then leaves the loop
+            loop.run_forever()
+
+
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One for all steps, since a client is bound to its loop. It has its own thread, since a notebook's is running."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+    threading.Thread(target=_keep_running, args=[loop], daemon=True).start()
     return loop
 
 
+def _in_full(result: object) -> object:
+    """A generator or a `map` has yet to run the user's code."""
+    return list(result) if isinstance(result, Iterator) else result
+
+
 async def _awaited(result: Awaitable[object]) -> object:
-    return await result
+    return _in_full(await result)
 
 
 def _accepted(function: Call, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -48,7 +60,7 @@ def start(function: Call, arguments: Mapping[str, Any]) -> Future[object]:
         result = function(**_accepted(function, arguments))
         if inspect.isawaitable(result):
             return asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop())
-        done.set_result(list(result) if inspect.isgenerator(result) else result)
+        done.set_result(_in_full(result))
     except (Exception, SystemExit) as error:  # a reply that is run as code may call exit()
         done.set_exception(error)
     return done

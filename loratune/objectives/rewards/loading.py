@@ -1,8 +1,8 @@
 """From a config's entries to functions. This is the one place that runs a file which a config names."""
 
 import hashlib
-import importlib.util
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Callable, Collection, Sequence
@@ -25,7 +25,7 @@ Call = Callable[..., Any]
 class Function:
     name: str
     call: Call
-    digest: str  # of its own text, and not of what it calls
+    digest: str  # of its own text and a partial's plain arguments, and not of what it calls
 
 
 def describe_error(error: BaseException) -> str:
@@ -47,9 +47,8 @@ def _run_file(key: FunctionKey, path: Path) -> ModuleType:
         raise InputError(f"`{key}` names {path}, which is not a file. Check the path and the working directory.")
     log.info(f"Running {path}, for `{key}`.")
     name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     try:
@@ -93,13 +92,17 @@ def _shipped(entry: str, columns: Collection[str]) -> Call:
 
 
 def _digest(function: Call) -> str:
+    bound = []
     while isinstance(function, partial):
+        arguments = [*enumerate(function.args), *sorted(function.keywords.items())]
+        # Another object's repr may hold its address, which differs in every run.
+        bound += [repr(argument) for argument in arguments if isinstance(argument[1], str | int | float)]
         function = function.func
     try:
         text = inspect.getsource(function if inspect.isroutine(function) else type(function))
     except (OSError, TypeError, SyntaxError):  # typed at a prompt, or written in C
         text = ""
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return hashlib.sha256("".join([text, *bound]).encode()).hexdigest()[:16]
 
 
 def load_functions(key: FunctionKey, entries: Sequence[Entry], columns: Collection[str]) -> list[Function]:
@@ -113,7 +116,7 @@ def load_functions(key: FunctionKey, entries: Sequence[Entry], columns: Collecti
         elif is_shipped(entry):
             call = _shipped(entry, columns)
         elif located:
-            path = Path(located.path).expanduser().resolve()
+            path = Path(os.path.abspath(os.path.expanduser(located.path)))  # a link keeps its name and neighbours
             if path not in modules:
                 modules[path] = _run_file(key, path)
             call = _defined_in(modules[path], located.function, key)

@@ -13,16 +13,17 @@ from loratune.config.functions import FunctionKey
 from loratune.data import Examples
 from loratune.data.row_columns import RowColumns
 from loratune.errors import InputError, ScoringError
-from loratune.generate.stops import Stops
 from loratune.objectives.rewards.calling import Fault, scores_of, start
 from loratune.objectives.rewards.loading import Function, load_functions
 from loratune.objectives.rewards.scores import Replies, Scores
+from loratune.system import terminal
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _TRIAL_REPLY = "This is a trial reply, number 1."
 _MOST_ROWS_NAMED = 8
+_OWN_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 _NOUNS = {"rewards": "reward", "metrics": "metric"}
 
 
@@ -74,10 +75,18 @@ class Scorer:
         self._key = key
         self._rows_in_a_call = config.batch_size
         self._tokenizer = tokenizer
-        self._stops = Stops.of(tokenizer)
         self._examples = examples
         self._rows = RowColumns(examples, tokenizer)
         self.functions = functions or load_functions(key, getattr(config, key), self._rows.names)
+
+    def warn_of_hidden_columns(self) -> None:
+        for name in self._rows.names:
+            is_the_prompt = name == "prompts" == self._examples.roles(0).get("prompt")
+            if name in _OWN_ARGUMENTS and not is_the_prompt:
+                terminal.log.warning(
+                    f"`{self._key}` do not get the data's column `{name}`, since they are passed another argument "
+                    "of that name. Rename the column if they need it."
+                )
 
     def try_out(self, index: int, count: int) -> None:
         """On one row, with `count` made-up replies, so that a broken function is found before any weight is read."""
@@ -94,7 +103,8 @@ class Scorer:
 
     def score(self, replies: Replies, state: TrainerState) -> tuple[Scores, list[ScoredReply]]:
         """Each function is called for a step's worth of rows at a time. Raises ScoringError."""
-        groups = [[ScoredReply(index, self._text(ids), ids) for ids in own] for index, own in replies.groups.items()]
+        text = self._rows.reply_text
+        groups = [[ScoredReply(index, text(ids), ids) for ids in own] for index, own in replies.groups.items()]
         logged: dict[str, list[float]] = {}
         values = []
         for first in range(0, len(groups), self._rows_in_a_call):
@@ -103,15 +113,6 @@ class Scorer:
         means = {name: fmean(own) for name, own in logged.items() if np.isfinite(own).all()}
         scores = Scores([function.name for function in self.functions], np.concatenate(values), means)
         return scores, [reply for group in groups for reply in group]
-
-    def _text(self, ids: list[int]) -> str:
-        """As TRL decodes it: without special tokens, and with the whitespace at its ends."""
-        text = self._tokenizer.decode(
-            [token for token in ids if token not in self._stops.ids], skip_special_tokens=True
-        )
-        for marker in self._stops.strings:
-            text = text.partition(marker)[0]
-        return text
 
     def _arguments(self, batch: list[ScoredReply], state: TrainerState, log: _Log) -> dict[str, Any]:
         """Copies, so that a function which changes its arguments changes nothing for the others."""

@@ -8,7 +8,7 @@ import re
 from decimal import Decimal
 from typing import Any, NoReturn
 
-from loratune.data.shapes.values import as_text, is_empty
+from loratune.data.row_columns import answer_text
 
 Completion = str | list[dict[str, Any]]  # a text, or for a conversation the assistant's message in a list
 
@@ -20,11 +20,6 @@ def _text(completion: Completion) -> str:
     return (completion if isinstance(completion, str) else completion[-1]["content"]).strip()
 
 
-def _answer(value: object) -> str:
-    """A list or an object is compared as its JSON."""
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else as_text(value, "").strip()
-
-
 def _last_number(text: str) -> Decimal | None:
     numbers = _NUMBER.findall(text)
     return Decimal(re.sub("[,$]", "", numbers[-1])) if numbers else None
@@ -33,8 +28,8 @@ def _last_number(text: str) -> Decimal | None:
 def exact_match(completions: list[Completion], expected: list[Any]) -> list[float | None]:
     """The reply is the answer, but for whitespace at its ends."""
     return [
-        None if is_empty(answer) else float(_text(completion) == _answer(answer))
-        for completion, answer in zip(completions, expected, strict=True)
+        None if answer is None else float(_text(completion) == answer)
+        for completion, answer in zip(completions, map(answer_text, expected), strict=True)
     ]
 
 
@@ -42,12 +37,13 @@ def last_number(completions: list[Completion], expected: list[Any]) -> list[floa
     """The reply's last number equals the answer's last, so that 1,250.0 matches "#### 1250"."""
     scores: list[float | None] = []
     for completion, answer in zip(completions, expected, strict=True):
-        if is_empty(answer):
+        text = answer_text(answer)
+        if text is None:
             wanted = None
         elif type(answer) is not bool and isinstance(answer, int | float):  # whose text may have an exponent
             wanted = Decimal(str(answer))
         else:
-            wanted = _last_number(_answer(answer))
+            wanted = _last_number(text)
         scores.append(None if wanted is None else float(_last_number(_text(completion)) == wanted))
     return scores
 
