@@ -28,17 +28,13 @@ def by_place(completions, **_):
     return [float(place % 2) for place in range(len(completions))]
 
 
-def is_the_answer(completions, answer, **_):
-    return [float(reply[0]["content"].strip() == own) for reply, own in zip(completions, answer, strict=True)]
-
-
 def has_the_answer(completions, answer, **_):
     from loratune.objectives.rewards.shipped import last_number
 
     return last_number(completions, answer)
 
 
-REWARDS = {"speed": [by_place], "learn": [is_the_answer, has_the_answer]}
+REWARDS = {"speed": [by_place], "learn": [has_the_answer]}
 
 
 def questions(path: str) -> list[dict]:
@@ -52,7 +48,7 @@ def sums() -> tuple[list[dict], list[dict]]:
     random.Random(0).shuffle(pairs)
 
     def rows(pairs: list[tuple[int, int]]) -> list[dict]:
-        system = {"role": "system", "content": "Reply with only the number."}
+        system = {"role": "system", "content": "Be brief."}
         return [
             {"prompt": [system, {"role": "user", "content": f"What is {a} + {b}?"}], "answer": str(a + b)}
             for pair in pairs
@@ -136,12 +132,11 @@ def held_out_reward(job: dict, adapter: str | None) -> dict:
     means = []
 
     def group_means(completions, answer):
-        scores = [function(completions, answer) for function in REWARDS[job["task"]]]
-        totals = [sum(own) / len(own) for own in zip(*scores, strict=True)]
-        means.extend(sum(totals[start : start + size]) / size for start in range(0, len(totals), size))
-        return totals
+        scores = has_the_answer(completions, answer)
+        means.extend(sum(scores[start : start + size]) / size for start in range(0, len(scores), size))
+        return scores
 
-    keys |= {"rewards": [group_means], "reward_weights": None}
+    keys["rewards"] = [group_means]
     reward = FineTuner(SMALL, adapter=adapter, **keys).evaluate(job["held_out"])["reward"]
     means = means[-len(job["held_out"]) :]  # without the trial before the model is loaded
     error = math.sqrt(sum((mean - reward) ** 2 for mean in means) / (len(means) - 1) / len(means))
@@ -177,7 +172,7 @@ def main(options: argparse.Namespace) -> None:
         shared["max_steps"] = options.steps + 1
         train, held_out = questions(options.dataset)[: options.batch * shared["max_steps"]], []
     else:
-        shared |= {"max_steps": options.steps, "reward_weights": [0.5, 0.5]}
+        shared["max_steps"] = options.steps
         train, held_out = sums()
         train = train[: len(train) // options.batch * options.batch]  # so that every step is a whole one
 
@@ -209,7 +204,7 @@ def read_options() -> argparse.Namespace:
         task.add_argument("--beta", type=float, default=0.0)
         task.add_argument("--seed", type=int, default=42)
     speed.set_defaults(sides=["trl:8", "loratune"], batch=2, steps=2, new_tokens=64, learning_rate=1e-5)
-    learn.set_defaults(sides=["untrained", "trl", "loratune"], batch=4, steps=20, new_tokens=4, learning_rate=5e-4)
+    learn.set_defaults(sides=["untrained", "trl", "loratune"], batch=3, steps=18, new_tokens=10, learning_rate=3e-4)
     return parser.parse_args()
 
 
