@@ -1,5 +1,7 @@
 """Each op's torch route against its reference, on each kind of machine."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,8 +14,10 @@ from loratune.kernels.logprobs import LogitTransform, logprobs_reference, token_
 from loratune.kernels.lora import project, project_reference
 from loratune.kernels.matrices.formats import Format
 from loratune.kernels.matrices.int8 import rotate
+from loratune.kernels.matrices.matrix import DenseMatrix
 from loratune.kernels.norm import rms_norm, rms_norm_reference
 from loratune.kernels.rope import rope, rope_reference
+from loratune.kernels.support import assuming, cpu_support
 from tests.kernels.parity import assert_parity, frozen
 
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -191,3 +195,15 @@ def test_a_confident_token_keeps_its_small_gradient(machine):
         lambda x: -F.cross_entropy(x.double() @ weight.double().T, targets, reduction="none"),
         weight[targets] * 25,
     )
+
+
+@pytest.mark.parametrize("threads", [2, 4, 5])  # they divide every tile, some, and none
+@pytest.mark.parametrize("adapted", [False, True])
+def test_few_rows_are_dealt_out_to_a_cpus_threads(threads, adapted, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    weight, bias, x = torch.randn(150, 24).bfloat16(), torch.randn(150), torch.randn(7, 24)
+    low_rank = (torch.randn(7, 4), torch.randn(4, 150)) if adapted else None
+    with assuming(replace(cpu_support(), tile_elements=64 * 24)):  # tiles of 64, 64 and 22 rows
+        out = DenseMatrix(150, 24, weight).product(x, bias, low_rank)
+    expected = F.linear(x, weight.float(), bias) + (torch.mm(*low_rank) if adapted else 0)
+    torch.testing.assert_close(out, expected)

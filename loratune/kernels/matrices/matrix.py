@@ -12,10 +12,30 @@ from loratune.kernels.support import support
 Parts = dict[str, tuple[tuple[int, ...], torch.dtype]]
 LowRank = tuple[Tensor, Tensor]  # (tokens x r, r x width): their product is added to a result
 
+_FEW_ROWS = 256  # as in decoding
+
 
 def tile_side(operand: Tensor) -> int:
     """The least side of a weight tile. The operand is read again for each tile, so a large one wants few tiles."""
     return min(len(operand), 1024) * 4 // operand.element_size()  # the same bytes in every dtype
+
+
+def _add_product(out: Tensor, x: Tensor, tile: Tensor, keeps: int) -> None:
+    """out = keeps * out + x @ tile.T"""
+    threads = torch.get_num_threads()
+    is_small_on_a_cpu = x.is_cpu and x.dtype == torch.float32 and 0 < len(x) <= _FEW_ROWS
+    if not is_small_on_a_cpu or threads == 1 or len(tile) % threads:
+        out.addmm_(x, tile.T, beta=keeps)
+        return
+
+    # Each thread multiplies the rows that it has just unpacked, from its own cache. BLAS would deal them out anew.
+    shares = tile.unflatten(0, (threads, -1))
+    products = torch.bmm(x.expand(threads, -1, -1), shares.mT).transpose(0, 1)
+    by_share = out.unflatten(1, (threads, -1))
+    if keeps:
+        by_share.add_(products)
+    else:
+        by_share.copy_(products)
 
 
 @dataclass
@@ -64,7 +84,7 @@ class Matrix:
         out = x.new_empty(len(x), self.rows) if low_rank is None else torch.mm(*low_rank)
         keeps = 0 if low_rank is None else 1
         for start, stop in self._product_ranges(x):
-            out[:, start:stop].addmm_(x, self.tile(start, stop, x.dtype).T, beta=keeps)
+            _add_product(out[:, start:stop], x, self.tile(start, stop, x.dtype), keeps)
         return out if bias is None else out.add_(bias)
 
     def accumulate(self, grad: Tensor, total: Tensor | None) -> Tensor:
