@@ -59,7 +59,7 @@ def test_placements_do_not_import_each_other():
 
 def test_kernels_know_nothing_of_transformers():
     assert [
-        p.name for p in (ROOT / "kernels").glob("*.py") if re.search("(from|import) transformers", p.read_text())
+        p.name for p in (ROOT / "kernels").rglob("*.py") if re.search("(from|import) transformers", p.read_text())
     ] == []
 
 
