@@ -17,6 +17,10 @@ def test_products_are_computed_and_counted():
     torch.testing.assert_close(total.cpu(), 1 + left.float() @ right.float())
 
 
+def test_an_op_that_torch_builds_at_its_first_call_runs():
+    assert torch.tensor([3.0], device="cuda").exp2().item() == 8
+
+
 def test_reading_a_value_is_a_wait_and_queueing_work_is_not():
     ones = torch.ones(8, device="cuda")
     waits = counts.waits

@@ -171,6 +171,9 @@ int cuGetErrorString(int error, const char **text) {
 
 static int unsupported(void) { return cudaErrorNotSupported; }
 
+// NVRTC, which builds ops such as exp2 at their first call, asks for the driver's cache and can do without it.
+int cuGetExportTable(void) { return unsupported(); }
+
 int cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version, uint64_t flags, int *status) {
     Dl_info self;
     dladdr(&standin_counts, &self);
