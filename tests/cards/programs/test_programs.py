@@ -51,9 +51,7 @@ def test_train_starts_its_own_workers_on_the_tuned_path(small, tmp_path):
 
 
 def test_gpu_check(tmp_path):
-    done = run(
-        tmp_path, gpu_check.__file__, "--tiny", "--device=cuda", "--only=machine", "--only=parity single half none"
-    )
+    done = run(tmp_path, gpu_check.__file__, "--tiny", "--device=cuda", "--only=machine", "--only=parity half")
     report = json.loads((tmp_path / "gpu_check.json").read_text())
     assert [part for part in report["parts"].values() if not part["ok"]] == []
     assert done.returncode == 0 and report["ok"]
