@@ -5,6 +5,7 @@ same format, and experts stack by putting their rows together. Products are in f
 """
 
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -72,7 +73,7 @@ class GroupedMatrix(Matrix):
         rows = self.slice(start, stop)
         return unpack(rows.codes, rows, dtype)
 
-    def product(self, x: Tensor, bias: Tensor | None, low_rank: LowRank | None) -> Tensor:
+    def product(self, x: Any, bias: Tensor | None, low_rank: LowRank | None) -> Tensor:
         if not x.is_cuda or len(x) > FEW_ROWS or isinstance(self, ActOrderInt4Matrix):
             return super().product(x, bias, low_rank)
         out = few_row_product(x, self)
