@@ -14,8 +14,6 @@ from tests.data.conftest import CHATML, byte_tokenizer
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        if (self.server.folder / "unplugged").exists():
-            return  # the connection closes with no answer
         kind, name = self.path.split("/")[2], self.path.rpartition("/")[2]
         path, headers = self.server.folder / name, {"X-Repo-Commit": "a" * 40}
         if "/api/" in self.path or not path.is_file():
@@ -40,7 +38,7 @@ class Handler(BaseHTTPRequestHandler):
 
 # The client reads its address on import.
 PROGRAM = """
-import logging, pathlib, sys, time, huggingface_hub
+import logging, socket, sys, time, huggingface_hub
 from loratune import InputError
 from loratune.config import make_config
 from loratune.data import load_tokenizer
@@ -58,6 +56,9 @@ def attempt(action, name):
     except InputError as error:
         print(error)
 
+def unplugged(*arguments, **options):
+    raise OSError("Network is unreachable")
+
 for name in ("me/gated", "me/busy", "me/fine", "offline"):
     if name == "offline":
         huggingface_hub.constants.HF_HUB_OFFLINE, name = True, "me/fine"
@@ -67,7 +68,7 @@ attempt(fetch_weights, "me/unseen")
 
 huggingface_hub.constants.HF_HUB_OFFLINE = False
 downloads.find_file("me/fine", "LICENSE")
-pathlib.Path(sys.argv[1], "unplugged").touch()
+socket.create_connection = unplugged
 logging.getLogger("loratune").handlers = [logging.StreamHandler(sys.stdout)]
 for filename in ("LICENSE", "never-asked-for"):
     pauses.clear()
@@ -86,7 +87,7 @@ def answers(tmp_path_factory):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(folder / "home")}
-        command = [sys.executable, "-c", PROGRAM, folder]
+        command = [sys.executable, "-c", PROGRAM]
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
         server.shutdown()
     assert done.returncode == 0, done.stderr
