@@ -1,5 +1,6 @@
 """The choice by estimated time, at real shapes."""
 
+import inspect
 import json
 import re
 from dataclasses import replace
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from random_model import llama_config
+from torch.nn.attention.varlen import varlen_attn
 
 from loratune.config import make_config
 from loratune.model.spec import ModelSpec
@@ -55,7 +57,8 @@ def test_the_ladder_has_the_sizes_between_powers_of_two_and_traces_few(monkeypat
     activations = Tracer.activations
     monkeypatch.setattr(Tracer, "activations", lambda *args: sizes.append(args[1]) or activations(*args))
     plan = planned("8b", "1xA100-40GB", 24, 512)
-    assert (plan.micro_batch_tokens, plan.recomputed_layers) == (6144, 0)
+    repeats_keys = "enable_gqa" not in inspect.signature(varlen_attn).parameters  # as torch 2.11 must, in more memory
+    assert (plan.micro_batch_tokens, plan.recomputed_layers) == (4096 if repeats_keys else 6144, 0)
     plan = planned("8b", "1xRTX4090", 24, 512)
     assert (plan.micro_batch_tokens, plan.recomputed_layers) == (1536, 0)
     assert len(sizes) <= 4
