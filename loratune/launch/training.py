@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from loratune.config import Config
-from loratune.data import announce
+from loratune.data import Examples, announce
 from loratune.data.readers.rows import plural
 from loratune.data.steps import Steps
 from loratune.errors import EndTraining, InputError, OutOfMemory, RunError, Stopped
@@ -47,6 +47,27 @@ from loratune.train.signals import StopRequest
 
 OnStep = Callable[[dict[str, Any]], object]
 MakeCurrent = Callable[[Current, StoredRun], None]
+
+
+def _record_of(
+    prepared: Preparation, examples: Examples, evaluation: Examples | None, function_contents: dict[str, str | None]
+) -> RunRecord:
+    """What tells this run from any other."""
+    config = prepared.config
+    return RunRecord(
+        total_steps=Steps(config, example_count(examples, make_objective(config))).total,
+        contents={
+            "model": prepared.model_digest(),
+            "adapter": prepared.adapter.digest if prepared.adapter else None,
+            "data": examples.fingerprint,
+            "evaluation data": evaluation.fingerprint if evaluation else None,
+            **function_contents,
+        },
+        config=config.storable(),
+        data={"train": examples.counts, "eval": evaluation.counts if evaluation else None},
+        plain_text=examples.is_plain_text,
+        place=current_place(Path(config.output_dir)),
+    )
 
 
 class Training:
@@ -96,20 +117,7 @@ class Training:
             lends_model=self._group.from_first(lambda: on_step is not None),
             lends_after_evaluations=self._group.from_first(lambda: on_step is not None and with_evaluations),
         )
-        self._record = RunRecord(
-            total_steps=Steps(self._config, example_count(examples, make_objective(self._config))).total,
-            contents={
-                "model": prepared.model_digest(),
-                "adapter": prepared.adapter.digest if prepared.adapter else None,
-                "data": examples.fingerprint,
-                "evaluation data": evaluation.fingerprint if evaluation else None,
-                **function_contents,
-            },
-            config=self._config.storable(),
-            data={"train": examples.counts, "eval": evaluation.counts if evaluation else None},
-            plain_text=examples.is_plain_text,
-            place=current_place(self._folder.path),
-        )
+        self._record = _record_of(prepared, examples, evaluation, function_contents)
         self._run = StoredRun(self._folder.path.resolve(), self._record)
 
     def to_the_end(self) -> Result:
