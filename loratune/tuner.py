@@ -10,16 +10,16 @@ from loratune.config import Config, make_config, read_yaml
 from loratune.generate.prompts import Prompt, Prompts
 from loratune.generate.replies import OnText
 from loratune.generate.sampling import Sampling
-from loratune.launch import evaluating, using
-from loratune.launch.current import Current, Stored
 from loratune.launch.this_process import own_hardware
-from loratune.launch.training import OnStep, Training
+from loratune.operations import evaluating, using
+from loratune.operations.current import Current, Stored
+from loratune.operations.preparation import Preparation
+from loratune.operations.training import OnStep, Training
 from loratune.plan import DataShape, Plan
 from loratune.report.result import Result
 from loratune.runs.adapter import Adapter, StoredRun
 from loratune.runs.opening import open_adapter
 from loratune.system.hardware import imagine
-from loratune.train.preparation import Preparation
 
 if TYPE_CHECKING:
     from peft import PeftModel

@@ -177,7 +177,7 @@ def write_rows(arguments: argparse.Namespace, model: str, path: Path) -> tuple[l
 
     from loratune import FineTuner
     from loratune.data.steps import Steps
-    from loratune.train.preparation import Preparation
+    from loratune.operations.preparation import Preparation
 
     count, length = arguments.batch * (arguments.steps + 1), arguments.row_length
     keys = {"dataset": arguments.dataset, "batch_size": arguments.batch, "max_examples": None if length else count}
@@ -209,8 +209,8 @@ def needed_flops(model: str, rows: list[dict], batch: int) -> tuple[int, int]:
     from loratune.data.store import StoredSequence
     from loratune.model.batch import pack
     from loratune.model.network import Network
+    from loratune.operations.preparation import Preparation
     from loratune.plan.inputs import LayerShape
-    from loratune.train.preparation import Preparation
 
     network = Network(Preparation(FineTuner(model).config).unplaced)
     examples = [StoredSequence(np.array(row["input_ids"]), np.array(row["labels"])) for row in rows]

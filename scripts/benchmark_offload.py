@@ -21,11 +21,11 @@ from random_model import random_rows
 from safetensors import safe_open
 
 from loratune import FineTuner
+from loratune.operations.preparation import Preparation
 from loratune.placement.memory import peak_resident_bytes
 from loratune.placement.offload.mapper import CheckpointLayer, Mapper
 from loratune.placement.offload.streamer import Streamer
 from loratune.system.sizes import GB, parse_size
-from loratune.train.preparation import Preparation
 
 STEPS = 5  # of each side of `streaming`
 

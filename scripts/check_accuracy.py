@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from loratune import FineTuner
-from loratune.train.preparation import Preparation
+from loratune.operations.preparation import Preparation
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 

@@ -47,11 +47,11 @@ from loratune.model.adapters import initialize, named_adapters, peft_settings, r
 from loratune.model.adapters.files import Key
 from loratune.model.network import Network
 from loratune.model.spec import ModelSpec, Shortcuts
+from loratune.operations import preparation
 from loratune.plan.trace import Tracer
 from loratune.selfcheck.comparison import Outcome
 from loratune.selfcheck.shrink import PLAIN_TOKENS
 from loratune.selfcheck.tiny_model import brief, build_tiny_model, randomize
-from loratune.train import preparation
 from loratune.weights.checkpoint import Weights
 from loratune.weights.layout import unwrapped
 from loratune.weights.source import fetch_weights, read_model_config

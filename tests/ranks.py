@@ -18,7 +18,7 @@ import pytest
 import torch.distributed as dist
 
 from loratune import FineTuner, RunError
-from loratune.launch import training
+from loratune.operations import training
 from loratune.placement.fsdp import FSDP
 from loratune.train import evaluation, rollouts
 from loratune.train.loop import Loop

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 from safetensors.torch import load_file
 
-from loratune.train.preparation import Preparation
+from loratune.operations.preparation import Preparation
 
 
 def lines(folder, having="loss"):

@@ -11,6 +11,7 @@ LAYERS = [
     "cli",
     "tuner",
     "doctor",
+    "operations",
     "launch",
     "train",
     "report",

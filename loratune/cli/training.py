@@ -60,7 +60,7 @@ def preview(
     """Show exactly which tokens are trained. Reads no weights."""
     settings = from_config(config, overrides).config
     from loratune.cli.preview import show_preview
-    from loratune.train.preparation import Preparation
+    from loratune.operations.preparation import Preparation
 
     prepared = Preparation(settings)
     show_preview(*prepared.examples(), prepared.tokenizer, limit, as_json)

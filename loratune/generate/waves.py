@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from loratune.generate.sample import Sample
-from loratune.model.cache_size import row_bytes, token_cache_bytes
+from loratune.model.decoding.cache_size import row_bytes, token_cache_bytes
 from loratune.placement.placed import PlacedModel
 from loratune.system.sizes import MB
 

@@ -14,8 +14,8 @@ from loratune.kernels.support import support
 from loratune.model import conversion, packing
 from loratune.model.batch import Batch, running, running_batch
 from loratune.model.fusions import fuse
-from loratune.model.mixer_ops import use_our_mixer_ops
-from loratune.model.mixers import keep_sequences_apart
+from loratune.model.hybrid.mixers import keep_sequences_apart
+from loratune.model.hybrid.ops import use_our_mixer_ops
 from loratune.model.modules import FrozenLinear, FrozenModule
 from loratune.model.pieces.layer import run_in_pieces
 from loratune.model.recompute import LayerCall, hidden_of, keeping_attention, recomputed

@@ -11,8 +11,8 @@ from loratune.errors import InputError
 from loratune.kernels.choosing.choice import compiling
 from loratune.kernels.choosing.first_use import check_kernels
 from loratune.model.adapters import initialize, load_adapter
+from loratune.model.adapters.reference import Reference
 from loratune.model.network import Network
-from loratune.model.reference import Reference
 from loratune.model.spec import DTYPES, ModelSpec
 from loratune.placement import Group, Placement, make_placement
 from loratune.placement.memory import reusing_memory

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from loratune.kernels.choosing.catalog import KERNELS
-from loratune.model.expert_targets import key_that_freezes_experts
 from loratune.model.spec import DTYPES
+from loratune.model.targets.experts import key_that_freezes_experts
 from loratune.plan.plan import Plan
 from loratune.plan.precision import may_overflow_fp16
 from loratune.plan.search import Candidate

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from loratune.model.cache_size import cache_bytes
+from loratune.model.decoding.cache_size import cache_bytes
 from loratune.model.spec import ModelSpec
 from loratune.plan.devices import Devices
 from loratune.plan.inputs import DataShape, ModelSize, Split

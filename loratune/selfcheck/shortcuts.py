@@ -12,9 +12,9 @@ import torch
 
 from loratune.errors import InputError
 from loratune.model.adapters.files import Key
-from loratune.model.expert_targets import key_that_freezes_experts
 from loratune.model.network import Network
 from loratune.model.spec import DTYPES, ModelSpec, Shortcuts, quiet_transformers
+from loratune.model.targets.experts import key_that_freezes_experts
 from loratune.selfcheck.comparison import Comparison, Outcome
 from loratune.selfcheck.shrink import PLAIN_TOKENS
 from loratune.selfcheck.tiny_model import NoTinyModel, brief, build_tiny_model

@@ -19,8 +19,8 @@ from gpu_parts import examples, models, plain
 from gpu_parts.bench import Bench, Result
 from gpu_parts.examples import Rows
 from loratune import FineTuner
+from loratune.operations.preparation import Preparation
 from loratune.plan import Plan
-from loratune.train.preparation import Preparation
 
 _STEPS = 2
 # Relative errors, which grow as the format keeps fewer bits. `update` is the adapter's change over all steps.

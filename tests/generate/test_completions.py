@@ -17,8 +17,8 @@ from loratune.generate.stops import Stops
 from loratune.kernels.logprobs import token_logprobs
 from loratune.kernels.matrices.matrix import Matrix
 from loratune.model import network
-from loratune.model.cache_size import cache_bytes
 from loratune.model.decoding import attention_cache
+from loratune.model.decoding.cache_size import cache_bytes
 from loratune.model.decoding.decoder import Decoder
 from loratune.model.network import Network
 from tests.generate.models import placed_model

@@ -6,9 +6,9 @@ from torch.nn.attention import varlen
 
 from loratune.kernels import attention
 from loratune.kernels.attention import Attention, Queries, attention_reference, packed_attention
+from loratune.kernels.attention.short import short_attention
 from loratune.kernels.cuda import attention as cuda_attention
 from loratune.kernels.cuda.attention import packed_attention as varlen_attention
-from loratune.kernels.short_attention import short_attention
 from tests.kernels.parity import assert_parity
 
 LENGTHS = [1, 21, 4, 9]

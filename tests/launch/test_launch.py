@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from loratune import FineTuner, RunError
 from loratune.errors import Stopped
-from loratune.launch import training
+from loratune.operations import training
 from tests.launch.faults import faulty_train_job
 from tests.reference import tiny_model
 from tests.steering import adapter_bytes, assert_close_adapters, lines, living

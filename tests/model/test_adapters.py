@@ -148,7 +148,7 @@ def test_an_earlier_run_hands_on_its_template_and_new_tokens(tmp_path, monkeypat
     # A run that began on the model's own template, as the first release's did, goes on with it.
     keys = dict(adapter=tmp_path / "first", output_dir=tmp_path / "begun", **QUICK)
     with monkeypatch.context() as patch:
-        patch.setattr("loratune.train.preparation.adopt_template", lambda config, _: config)
+        patch.setattr("loratune.operations.preparation.adopt_template", lambda config, _: config)
         FineTuner(model, max_steps=1, **keys).train(rows)
     steps = []
     FineTuner(model, max_steps=2, **keys).train(rows, on_step=lambda metrics: steps.append(metrics["step"]))

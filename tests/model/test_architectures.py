@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoTokenizer
 from loratune import FineTuner
 from loratune.config import Config
 from loratune.model.adapters import named_adapters
-from loratune.model.cache_size import token_cache_bytes
+from loratune.model.decoding.cache_size import token_cache_bytes
 from loratune.model.network import Network
 from loratune.model.spec import ModelSpec
 from loratune.plan.inputs import LayerShape
@@ -73,7 +73,7 @@ def test_frozen_experts_are_quantized_and_get_no_adapters(kind, tmp_path):
 
 
 def test_bf16_weights_with_fp32_products_match_peft(tmp_path, monkeypatch):
-    monkeypatch.setattr("loratune.train.preparation.choose_precision", lambda *_: ("fp32", "bf16"))
+    monkeypatch.setattr("loratune.operations.preparation.choose_precision", lambda *_: ("fp32", "bf16"))
     model, rows = reference.tiny_model(tmp_path / "model", dtype=torch.bfloat16), reference.token_rows()
     adapter = reference.moved_adapter(tmp_path / "adapter", model)
     ours = reference.our_step(model, adapter, rows, tmp_path / "out")

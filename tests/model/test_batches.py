@@ -16,12 +16,12 @@ from loratune.kernels.support import cuda_support
 from loratune.model.batch import pad
 from loratune.model.network import Network
 from loratune.model.spec import ModelSpec, Shortcuts
+from loratune.operations import preparation
 from loratune.plan import DataShape
 from loratune.plan.trace import Tracer
 from loratune.plan.trace.worst_batches import longest_sequences, most_sequences
 from loratune.selfcheck import comparison
 from loratune.selfcheck.shortcuts import check_architecture
-from loratune.train import preparation
 from tests.objectives.formulas import PAIRS, TOKENIZER
 from tests.objectives.test_preferences import assert_follows_the_paper, config
 from tests.reference import assert_same_step, moved_adapter, our_step, peft_step, tiny_model, token_rows, write_rows

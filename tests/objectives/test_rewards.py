@@ -15,12 +15,12 @@ from loratune import FineTuner, InputError
 from loratune.cli import app
 from loratune.config import make_config
 from loratune.errors import RunError
-from loratune.launch.scoring import tried_scorer
 from loratune.objectives.rewards import shipped
 from loratune.objectives.rewards.loading import load_functions
 from loratune.objectives.rewards.scorer import TrainerState
 from loratune.objectives.rewards.scores import Replies
-from loratune.train.preparation import Preparation
+from loratune.operations.preparation import Preparation
+from loratune.operations.scoring import tried_scorer
 from tests.data.conftest import chat
 from tests.objectives import rollouts
 from tests.objectives.formulas import TOKENIZER

@@ -8,7 +8,7 @@ import torch
 from random_model import llama_config
 
 from loratune import FineTuner, InputError
-from loratune.launch import training
+from loratune.operations import training
 from loratune.plan.trace.live_bytes import LiveBytes
 from loratune.system.sizes import GB
 from loratune.train.loop import Loop

@@ -15,7 +15,8 @@ from loratune import FineTuner, InputError
 from loratune.config import make_config
 from loratune.data.steps import Steps
 from loratune.model.network import Network
-from loratune.train import loop, preparation
+from loratune.operations import preparation
+from loratune.train import loop
 from loratune.train.update import learning_rate
 from tests.reference import plain_model, tiny_model, token_rows
 from tests.steering import lines

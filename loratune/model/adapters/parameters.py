@@ -9,7 +9,7 @@ from loratune.model.adapters.files import Key
 from loratune.model.experts import ParameterLora
 from loratune.model.modules import FrozenEmbedding, FrozenLinear, FrozenModule, TokenRows, TrainedCopy
 from loratune.model.network import Network
-from loratune.model.whole_modules import CopiedNorm
+from loratune.model.targets.whole_modules import CopiedNorm
 from loratune.weights.blocks import FrozenWeight
 from loratune.weights.checkpoint import Weights
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from loratune.kernels.attention import Attention
-from loratune.kernels.cached_attention import CachedPrompts, KeysAndValues, cached_attention
+from loratune.kernels.attention.cached import CachedPrompts, KeysAndValues, cached_attention
 from loratune.kernels.support import product_dtype
 from loratune.model.decoding.rows import Compaction, Rows
 

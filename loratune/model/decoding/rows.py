@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loratune.kernels.cached_attention import Sharing
+from loratune.kernels.attention.cached import Sharing
 from loratune.system.pinning import to_device
 
 

@@ -7,7 +7,7 @@ from loratune.generate.completions import complete
 from loratune.generate.sampling import Sampling
 from loratune.generate.stops import Stops
 from loratune.kernels.attention import Attention, attention_reference
-from loratune.kernels.cached_attention import CachedPrompts, KeysAndValues, cached_attention
+from loratune.kernels.attention.cached import CachedPrompts, KeysAndValues, cached_attention
 from loratune.kernels.choosing import choice
 from loratune.kernels.choosing.agreement import disagreement
 from loratune.kernels.choosing.catalog import KERNELS

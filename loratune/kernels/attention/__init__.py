@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from loratune.kernels.attention.short import LONGEST, short_attention
 from loratune.kernels.choosing.choice import kernel_op
-from loratune.kernels.short_attention import LONGEST, short_attention
 from loratune.kernels.support import product_dtype, support
 
 _QUERY_BLOCK = 512

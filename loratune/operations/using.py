@@ -14,7 +14,7 @@ from loratune.export.peft_model import load_peft_model
 from loratune.generate.prompts import Prompts
 from loratune.generate.replies import OnText, reply
 from loratune.generate.sampling import Sampling
-from loratune.launch.current import Ready
+from loratune.operations.current import Ready
 from loratune.report.card import model_card
 from loratune.system.terminal import log
 

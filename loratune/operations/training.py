@@ -14,11 +14,14 @@ from loratune.data.readers.rows import plural
 from loratune.data.steps import Steps
 from loratune.errors import EndTraining, InputError, OutOfMemory, RunError, Stopped
 from loratune.export import hub
-from loratune.launch import execute, using
-from loratune.launch.current import Current, InTraining, Stored, Unsaved
-from loratune.launch.scoring import RunScoring
+from loratune.launch import execute
 from loratune.launch.this_process import joined
 from loratune.objectives import make_objective
+from loratune.operations import using
+from loratune.operations.current import Current, InTraining, Stored, Unsaved
+from loratune.operations.preparation import Preparation
+from loratune.operations.scoring import RunScoring
+from loratune.operations.signals import StopRequest
 from loratune.placement.memory import reset_peaks
 from loratune.plan import DataShape
 from loratune.report.card import model_card
@@ -40,10 +43,8 @@ from loratune.train.batches import example_count
 from loratune.train.job import Caller, Job, RunTask
 from loratune.train.lending import end_run
 from loratune.train.loop import train_job
-from loratune.train.preparation import Preparation
 from loratune.train.samples import choose_samples
 from loratune.train.selection import check_selection, is_out_of_patience
-from loratune.train.signals import StopRequest
 
 OnStep = Callable[[dict[str, Any]], object]
 MakeCurrent = Callable[[Current, StoredRun], None]

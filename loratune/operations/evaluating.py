@@ -18,10 +18,10 @@ from loratune.generate.predictions import (
     reply_limit,
 )
 from loratune.generate.stops import Stops
-from loratune.launch.current import Ready
-from loratune.launch.scoring import tried_scorer
 from loratune.objectives.rewards.scorer import Scorer, TrainerState
 from loratune.objectives.rewards.scores import Replies
+from loratune.operations.current import Ready
+from loratune.operations.scoring import tried_scorer
 from loratune.runs.adapter import StoredRun
 from loratune.runs.folder import PREDICTIONS_FILE
 from loratune.runs.written import WrittenFiles

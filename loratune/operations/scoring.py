@@ -15,6 +15,7 @@ from loratune.generate.predictions import check_prompts
 from loratune.objectives import make_objective
 from loratune.objectives.rewards.scorer import ScoredReply, Scorer, TrainerState
 from loratune.objectives.rewards.scores import Replies, Scores
+from loratune.operations.preparation import Preparation
 from loratune.runs.folder import writing
 from loratune.runs.history import GROUPS_FILE, RewardedGroup, RewardedReply, groups_as_json, read_groups
 from loratune.runs.record import read_record
@@ -22,7 +23,6 @@ from loratune.runs.written import WrittenFiles
 from loratune.system.terminal import log
 from loratune.train.batches import example_count
 from loratune.train.evaluation import check_metric_names
-from loratune.train.preparation import Preparation
 
 _SHOWN_GROUPS = 2  # of a step
 _METRIC_TRIAL_REPLIES = 2  # with one, a function that returns a single score would pass

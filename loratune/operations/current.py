@@ -22,13 +22,13 @@ from loratune.launch import execute
 from loratune.launch.this_process import joined, own_hardware
 from loratune.model.adapters import CONFIG_FILE, save_adapter, scale_changes
 from loratune.model.adapters.files import rescaled
+from loratune.operations.preparation import Preparation
 from loratune.placement import Group
 from loratune.placement.placed import PlacedModel
 from loratune.plan import DataShape, for_one_process
 from loratune.runs.adapter import Adapter, StoredRun, find_adapter
 from loratune.system.hardware import Hardware
 from loratune.train.job import Caller, Job, RunTask, loaded, task_job
-from loratune.train.preparation import Preparation
 from loratune.weights.source import read_json
 
 T = TypeVar("T")

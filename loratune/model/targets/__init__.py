@@ -9,10 +9,10 @@ from torch import nn
 from loratune.config import Config
 from loratune.errors import InputError
 from loratune.model.conversion import is_in_tower, is_router
-from loratune.model.expert_targets import ExpertTargets, key_that_freezes_experts
 from loratune.model.modules import FrozenEmbedding, FrozenLinear, LoraSettings, TokenRows
 from loratune.model.spec import ModelSpec
-from loratune.model.whole_modules import add_copy, copyable_modules, keep_tables_tied
+from loratune.model.targets.experts import ExpertTargets, key_that_freezes_experts
+from loratune.model.targets.whole_modules import add_copy, copyable_modules, keep_tables_tied
 from loratune.weights.layout import Layout
 
 Adaptable = dict[str, FrozenLinear | FrozenEmbedding]
