@@ -57,7 +57,8 @@ class _Narrower:
             queries = self.values.get(key.replace("key_value", "attention")) if "key_value" in key else None
             is_grouped = value != (queries or self.heads)
             return min(value, 2 if is_grouped else 4)
-        if "index" in key:  # few heads give tied scores, and top-k breaks a tie by the batch's length
+        # With few heads, sparse attention's indexer gives tied scores, and top-k breaks a tie by the batch's length.
+        if key in ("index_n_heads", "indexer_n_heads"):
             return min(value, 32)
         if key in _HEADS or "attention" in key:
             return min(value, 4)
