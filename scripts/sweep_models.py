@@ -302,12 +302,14 @@ def table(results):
     possible = len(results) - counts["unbuilt"] - counts["peft fails"]
     worst = max(result["error"] for result in results.values() if "error" in result)
     unloaded = [f"`{kind}`" for kind, result in sorted(results.items()) if result.get("unloaded")]
+    alone = [kind for kind, result in results.items() if {"packing", "padding"} <= set(result.get("off", ()))]
     lines = [
         f"transformers {transformers.__version__} has {len(results)} causal-LM types.",
         f"Plain PEFT trains a tiny model of {possible}.",
         f"Of those, **{counts['trains']} train ({counts['trains'] / possible:.1%})**, {counts['refused']} are refused,",
         f"{counts['crashes']} crash and **{counts['wrong']} are wrong**.",
         f"The largest relative error in a loss or a gradient is {worst:.1e}.",
+        f"Types that run one example at a time: {len(alone)}.",
         "",
         "| Trains | Count | Types |",
         "|---|---|---|",
