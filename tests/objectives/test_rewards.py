@@ -100,6 +100,12 @@ def test_a_column_that_an_argument_hides_is_said(model, said):
     assert "column `completions`" in said.text and "column `prompts`" not in said.text
 
 
+def test_a_metric_that_applies_to_no_row_is_said(model, said):
+    _, scores = scored(model, [chat("Hi", "Yes")], ["last_number", "exact_match"], key="metrics")
+    assert scores.means() == {"exact_match": 0}
+    assert "`last_number` returned None for every reply" in said.text and "`exact_match`" not in said.text
+
+
 def test_a_linked_file_is_run_and_a_partials_arguments_are_part_of_its_code(tmp_path):
     (tmp_path / "blob").write_text("def score(completions, target=0): pass")
     (tmp_path / "linked.py").symlink_to("blob")

@@ -78,6 +78,7 @@ class Scorer:
         self._examples = examples
         self._rows = RowColumns(examples, tokenizer)
         self.functions = functions or load_functions(key, getattr(config, key), self._rows.names)
+        self._warned_of: set[str] = set()
 
     def warn_of_hidden_columns(self) -> None:
         for name in self._rows.names:
@@ -112,7 +113,17 @@ class Scorer:
             values.append(self._scores(batch, state, _Log(batch, logged)))
         means = {name: fmean(own) for name, own in logged.items() if np.isfinite(own).all()}
         scores = Scores([function.name for function in self.functions], np.concatenate(values), means)
+        if replies.is_evaluation:  # a step may well have no row that a function applies to
+            self._warn_of_no_scores(scores)
         return scores, [reply for group in groups for reply in group]
+
+    def _warn_of_no_scores(self, scores: Scores) -> None:
+        for name in sorted(set(scores.names) - set(scores.means()) - self._warned_of):
+            self._warned_of.add(name)
+            terminal.log.warning(
+                f"The {_NOUNS[self._key]} function `{name}` returned None for every reply of an evaluation, so it has "
+                "no mean and cannot pick the best adapter. Check the columns that it reads."
+            )
 
     def _arguments(self, batch: list[ScoredReply], state: TrainerState, log: _Log) -> dict[str, Any]:
         """Copies, so that a function which changes its arguments changes nothing for the others."""
