@@ -307,7 +307,7 @@ def table(results):
         f"transformers {transformers.__version__} has {len(results)} causal-LM types.",
         f"Plain PEFT trains a tiny model of {possible}.",
         f"Of those, **{counts['trains']} train ({counts['trains'] / possible:.1%})**, {counts['refused']} are refused,",
-        f"{counts['crashes']} crash and **{counts['wrong']} are wrong**.",
+        f"{counts['crashes']} crash, and the number that are **wrong is {counts['wrong']}**.",
         f"The largest relative error in a loss or a gradient is {worst:.1e}.",
         f"Types that run one example at a time: {len(alone)}.",
         "",
