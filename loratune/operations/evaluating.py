@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from loratune.data import Examples, announce
+from loratune.data.readers.rows import plural
 from loratune.data.row_columns import EXPECTED, RowColumns, answer_text
 from loratune.errors import InputError
 from loratune.generate.predictions import (
@@ -59,7 +60,8 @@ def evaluate(
     metrics = tried_scorer("metrics", prepared, examples) if config.metrics else None
     limit = reply_limit(config, examples, max_new_tokens) if generate or rewards or metrics else 0
 
-    log.info(f"Evaluating {weights.description}, on {len(examples) // examples.sequences_per_example:,} examples.")
+    count = len(examples) // examples.sequences_per_example
+    log.info(f"Evaluating {weights.description}, on {plural(count, 'example')}.")
     if rewards:
         results = _reward_scores(weights, examples, rewards, limit, compare)
     else:

@@ -196,7 +196,7 @@ def test_the_first_adapter_is_compared_by_content(project):
 def test_held_out_rows_are_the_same_or_refused(cli):
     result = tuner(output_dir="split", eval_fraction=0.25).train()
     assert json.loads(cli("eval", "split", "--json").out)["eval_loss"] == pytest.approx(result.metrics["eval_loss"])
-    assert "on 1 examples" in cli("eval", "split", "max_eval_examples=1").err
+    assert "on 1 example." in cli("eval", "split", "max_eval_examples=1").err
     for arguments in (("split", "seed=1"), ("split", "eval_fraction=0.5"), ("out", "eval_fraction=0.25")):
         assert "scored as held out" in cli("eval", *arguments, status=2).err
     write_rows("rows.jsonl", [{"prompt": "new", "completion": "row"}, *ROWS])
