@@ -33,11 +33,13 @@ def set_malloc_thresholds(mmap: int, trim: int) -> None:
         libc.malloc_trim(0)
 
 
-def _trim_above(limit: float, libc: ctypes.CDLL, done: threading.Event) -> None:
+def _trim_above(ample: float, most: float, libc: ctypes.CDLL, done: threading.Event) -> None:
     process = psutil.Process()
     while not done.wait(_SECONDS_BETWEEN_LOOKS):
-        if process.memory_info().rss > limit:
+        if process.memory_info().rss > min(ample, most):
             libc.malloc_trim(0)
+            # What is left is in use, such as a large cache of keys and values. Trimming again would only cost time.
+            ample = max(ample, process.memory_info().rss + GB)
 
 
 @contextmanager
@@ -56,9 +58,9 @@ def reusing_memory(plan: Plan) -> Iterator[None]:
     else:
         set_malloc_thresholds(32 * MB, 128 * MB)
     ample = psutil.Process().memory_info().rss + plan.device_bytes + 2 * plan.memory["activations"] + 2 * GB
-    limit = min(0.88 * plan.budget_bytes, ample)
+    most = 0.88 * plan.budget_bytes
     done = threading.Event()
-    watcher = threading.Thread(target=_trim_above, args=(limit, libc, done), daemon=True)
+    watcher = threading.Thread(target=_trim_above, args=(ample, most, libc, done), daemon=True)
     watcher.start()
     try:
         yield
