@@ -23,7 +23,7 @@ def zeros_from_the_second_card(monkeypatch):
 @pytest.mark.parametrize("strategy", ["device_map", "offload"])
 def test_cards_that_lose_each_others_data_are_refused(step, zeros_from_the_second_card, strategy):
     with pytest.raises(InputError, match="from cuda:1 to cuda:0 arrives changed.*IOMMU"):
-        step(strategy=strategy, devices=2)
+        step(strategy=strategy, devices=[0, 1])
 
 
 def test_doctor_names_the_broken_link(zeros_from_the_second_card):
