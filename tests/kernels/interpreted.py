@@ -14,6 +14,9 @@ from loratune.kernels.logprobs import LogitTransform, logprobs_reference, token_
 from loratune.kernels.lora import project, project_reference
 from loratune.kernels.support import Support, assuming
 from tests.kernels.parity import assert_parity, frozen
+from tests.standin.python.quick_interpreter import quicken_interpreter
+
+quicken_interpreter()
 
 CPU = torch.device("cpu")
 IN_TRITON = [kernel.name for kernel in kernels_for("int8") if kernel.maker == "Triton"]

@@ -27,8 +27,8 @@ def test_kernels_in_the_interpreter(tmp_path):
 
 
 def test_kernels_compile_for_each_card():
-    cases = ("bfloat16", "float16", "float32", "bfloat16:odd")
-    targets = [f"{arch}:{case}" for arch in SHARED_KB for case in cases]
+    # Every card in bf16. The other cases on sm89, which has the least shared memory, or on sm90's own instructions.
+    targets = [f"{arch}:bfloat16" for arch in SHARED_KB] + ["89:float32", "89:bfloat16:odd", "90:float16"]
     report = json.loads(python("tests.kernels.cross_compile", *targets, TRITON_INTERPRET="0"))
     assert list(report) == targets
     for target, kernels in report.items():

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 import triton.language as tl
-from triton.language import core
+from quick_interpreter import quicken_interpreter
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
@@ -29,27 +29,17 @@ def interpret_triton():
         return compiled
 
     def call_from_kernel(function, *args, **kwargs):
-        return _interpreted(function.fn).rewrite()(*args, **kwargs)
+        return _interpreted(function.fn)(*args, **kwargs)
 
     JITFunction.run = launch_and_interpret
     JITFunction.__call__ = call_from_kernel
-    _patch_language_once_a_launch()
+    quicken_interpreter()
     _teach_bf16()
 
 
 @cache
 def _interpreted(function):
     return interpreter.InterpretedFunction(function)
-
-
-def _patch_language_once_a_launch():
-    """The interpreter would patch `tl` anew whenever a kernel calls a function, which takes most of its time."""
-    patch = interpreter._patch_lang
-
-    def sees_both_modules():
-        return tl, core
-
-    interpreter._patch_lang = lambda function: patch(sees_both_modules)
 
 
 def _widened(handle):
