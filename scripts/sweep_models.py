@@ -24,7 +24,7 @@ import tempfile
 import traceback
 import warnings
 from collections import Counter, defaultdict
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -92,6 +92,10 @@ COMPLETIONS = {
     "xlm": {"is_decoder": True, "causal": True},
     "xmod": {"is_decoder": True, "default_language": "en_XX"},
 }
+
+# Functions with which a model rounds its own activations. An input that differs by a millionth can flip a code, which
+# moves even plain PEFT's own gradients by more than 1e-4. Both sides run without them.
+ROUNDINGS = {"kolibri1_1": "transformers.models.kolibri1_1.modeling_kolibri1_1.nvfp4_fake_quantize"}
 
 
 def save_tiny(kind, folder, **changes):
@@ -274,7 +278,8 @@ def _child(kind, folder, adapters_only, pipe):
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
     resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE, ADDRESS_SPACE))
     os.environ["LORATUNE_CACHE"] = f"{folder}/cache"
-    pipe.send(examine(kind, Path(folder), adapters_only))
+    with mock.patch(ROUNDINGS[kind], lambda x: x) if kind in ROUNDINGS else nullcontext():
+        pipe.send(examine(kind, Path(folder), adapters_only))
 
 
 def examine_within_limits(kind, adapters_only):
