@@ -173,6 +173,18 @@ class _StacksOnMeta(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class _NoDrawsOnMeta(TorchFunctionMode):
+    """Random weights on the meta device have no values, yet drawing them takes most of a skeleton's time."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in ("normal_", "kaiming_uniform_"):
+            weight = args[0] if args else kwargs["tensor"]
+            if weight.is_meta:
+                return weight
+        return func(*args, **kwargs)
+
+
 def plain_skeleton(spec: ModelSpec) -> Any:
     """The class that the checkpoint declares, with real buffers and no memory for its parameters."""
     from accelerate import init_empty_weights
@@ -186,7 +198,7 @@ def plain_skeleton(spec: ModelSpec) -> Any:
         model_config.rescale_every = 0
     with torch.random.fork_rng(devices=[]), quiet_transformers():
         try:
-            with init_empty_weights(include_buffers=False), _StacksOnMeta():
+            with init_empty_weights(include_buffers=False), _StacksOnMeta(), _NoDrawsOnMeta():
                 model = auto_class(model_config).from_config(
                     model_config, dtype=DTYPES[spec.dtype], trust_remote_code=spec.remote_code, **options
                 )

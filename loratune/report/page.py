@@ -2,6 +2,7 @@
 
 import json
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -66,13 +67,18 @@ def _plan_rows(path: Path) -> list[tuple[str, str]]:
     return Plan.from_dict(json.loads(path.read_bytes())).rows() if path.exists() else []
 
 
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    environment.filters["text"] = printable
+    return environment.from_string(Path(__file__).with_name("page.jinja").read_text(encoding="utf-8"))
+
+
 def write_report(run_dir: Path) -> None:
     lines = read_history(run_dir)
     values = series(lines)
     record = read_record(run_dir) or RunRecord()
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    environment.filters["text"] = printable
-    page = environment.from_string(Path(__file__).with_name("page.jinja").read_text(encoding="utf-8")).render(
+    page = _template().render(
         config=read_yaml(run_dir / "loratune.yaml"),
         headline=_headline(lines, values),
         plots=_plots(values),
