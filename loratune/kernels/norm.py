@@ -50,4 +50,7 @@ class _RMSNorm(torch.autograd.Function):
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     """Over the last dimension. The gain is `weight + offset`: Gemma stores it less one."""
-    return _RMSNorm.apply(x.reshape(-1, x.shape[-1]), weight, eps, offset).view(x.shape)
+    rows = x.reshape(-1, x.shape[-1])
+    if not torch.is_grad_enabled():  # in decoding, autograd's bookkeeping costs as much as the op
+        return norm_forward(rows, weight, eps, offset)[0].view(x.shape)
+    return _RMSNorm.apply(rows, weight, eps, offset).view(x.shape)

@@ -46,4 +46,4 @@ class _Rope(torch.autograd.Function):
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return _Rope.apply(x, cos, sin)
+    return _Rope.apply(x, cos, sin) if torch.is_grad_enabled() else turn(x, cos, sin, 1)

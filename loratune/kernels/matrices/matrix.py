@@ -13,6 +13,7 @@ Parts = dict[str, tuple[tuple[int, ...], torch.dtype]]
 LowRank = tuple[Tensor, Tensor]  # (tokens x r, r x width): their product is added to a result
 
 _FEW_ROWS = 256  # as in decoding
+_TILE_FOR_FEW_ROWS = 2**20  # elements. Moving the tile then costs as much as using it, so it must stay in the cache
 
 
 def tile_side(operand: Tensor) -> int:
@@ -20,22 +21,22 @@ def tile_side(operand: Tensor) -> int:
     return min(len(operand), 1024) * 4 // operand.element_size()  # the same bytes in every dtype
 
 
-def _add_product(out: Tensor, x: Tensor, tile: Tensor, keeps: int) -> None:
-    """out = keeps * out + x @ tile.T"""
-    threads = torch.get_num_threads()
-    is_small_on_a_cpu = x.is_cpu and x.dtype == torch.float32 and 0 < len(x) <= _FEW_ROWS
-    if not is_small_on_a_cpu or threads == 1 or len(tile) % threads:
-        out.addmm_(x, tile.T, beta=keeps)
-        return
+def _is_small_on_a_cpu(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32 and 0 < x.shape[0] <= _FEW_ROWS
 
-    # Each thread multiplies the rows that it has just unpacked, from its own cache. BLAS would deal them out anew.
-    shares = tile.unflatten(0, (threads, -1))
-    products = torch.bmm(x.expand(threads, -1, -1), shares.mT).transpose(0, 1)
-    by_share = out.unflatten(1, (threads, -1))
-    if keeps:
-        by_share.add_(products)
-    else:
-        by_share.copy_(products)
+
+def _product_by_thread(out: Tensor, x: Tensor, tile: Tensor, low_rank: LowRank | None) -> None:
+    """out = x @ tile.T + low_rank. Each thread multiplies the rows that it has just unpacked, from its own cache.
+
+    BLAS would deal them out anew.
+    """
+    threads = torch.get_num_threads()
+    shares = 1 if tile.shape[0] % threads else threads
+    products = torch.bmm(x.expand(shares, -1, -1), tile.unflatten(0, (shares, -1)).mT)
+    if low_rank is not None:
+        low, up = low_rank
+        products.baddbmm_(low.expand(shares, -1, -1), up.unflatten(1, (shares, -1)).transpose(0, 1))
+    out.unflatten(1, (shares, -1)).copy_(products.transpose(0, 1))
 
 
 @dataclass
@@ -68,11 +69,17 @@ class Matrix:
 
     def tile_ranges(self, device: torch.device, at_least: int = 0) -> Iterator[tuple[int, int]]:
         """The first and the stop row of each tile, sized for `device`."""
-        step = max(64, max(at_least, support(device).tile_elements // self.columns) // 64 * 64)
+        return self._ranges(support(device).tile_elements, at_least)
+
+    def _ranges(self, elements: int, at_least: int) -> Iterator[tuple[int, int]]:
+        step = max(64, max(at_least, elements // self.columns) // 64 * 64)
         return ((start, min(start + step, self.rows)) for start in range(0, self.rows, step))
 
     def _product_ranges(self, operand: Tensor) -> Iterator[tuple[int, int]]:
-        return self.tile_ranges(operand.device, tile_side(operand))
+        elements = support(operand.device).tile_elements
+        if _is_small_on_a_cpu(operand):
+            elements = min(elements, _TILE_FOR_FEW_ROWS)
+        return self._ranges(elements, tile_side(operand))
 
     def prepare(self, x: Tensor) -> Any:
         """The input as `product` wants it. Matrices of one format can share it."""
@@ -80,12 +87,23 @@ class Matrix:
 
     def product(self, x: Any, bias: Tensor | None, low_rank: LowRank | None) -> Tensor:
         """x @ W.T + bias + low_rank."""
+        out = self._of_few_rows(x, low_rank) if _is_small_on_a_cpu(x) else self._of_many_rows(x, low_rank)
+        return out if bias is None else out.add_(bias)
+
+    def _of_many_rows(self, x: Tensor, low_rank: LowRank | None) -> Tensor:
         # The LoRA term goes first. The large product adds to it at no cost; the other way round takes a second pass.
         out = x.new_empty(len(x), self.rows) if low_rank is None else torch.mm(*low_rank)
         keeps = 0 if low_rank is None else 1
         for start, stop in self._product_ranges(x):
-            _add_product(out[:, start:stop], x, self.tile(start, stop, x.dtype), keeps)
-        return out if bias is None else out.add_(bias)
+            out[:, start:stop].addmm_(x, self.tile(start, stop, x.dtype).T, beta=keeps)
+        return out
+
+    def _of_few_rows(self, x: Tensor, low_rank: LowRank | None) -> Tensor:
+        out = x.new_empty(x.shape[0], self.rows)
+        for start, stop in self._product_ranges(x):
+            own_term = None if low_rank is None else (low_rank[0], low_rank[1][:, start:stop])
+            _product_by_thread(out[:, start:stop], x, self.tile(start, stop, x.dtype), own_term)
+        return out
 
     def accumulate(self, grad: Tensor, total: Tensor | None) -> Tensor:
         """total + grad @ W, in place, in a form that `finish` takes."""
