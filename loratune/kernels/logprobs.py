@@ -17,6 +17,7 @@ from torch import Tensor
 
 from loratune.kernels.choosing.choice import op
 from loratune.kernels.lora import Frozen
+from loratune.kernels.matrices import blocks
 from loratune.kernels.support import product_dtype, support
 
 
@@ -82,20 +83,25 @@ def _tile(head: Frozen, start: int, stop: int, dtype: torch.dtype) -> tuple[Tens
     return head.matrix.tile(start, stop, dtype), None if head.bias is None else head.bias[start:stop].to(dtype)
 
 
+def _raw_logits(hidden: Tensor, tile: Tensor, bias: Tensor | None) -> Tensor:
+    """[tokens, the tile's rows]"""
+    return blocks.product(hidden, tile.T) if bias is None else F.linear(hidden, tile, bias)
+
+
 def _sum_others(hidden: Tensor, targets: Tensor, head: Frozen, transform: LogitTransform, train: bool) -> _Others:
     top = hidden.new_full((len(hidden), 1), torch.finfo(torch.float32).min, dtype=torch.float32)
     total = torch.zeros_like(top)
     rows = torch.zeros_like(hidden, dtype=torch.float32) if train else None
     for start, stop in _tile_ranges(hidden, head):
         tile, bias = _tile(head, start, stop, hidden.dtype)
-        raw = F.linear(hidden, tile, bias)  # [tokens, the tile's rows]
+        raw = _raw_logits(hidden, tile, bias)
         weights, tile_total, new_top = fold_tile(raw, targets[:, None] - start, top, transform)
 
         decay = (top - new_top).exp_()  # the sums so far were weighted against the old top
         top = new_top
         total = torch.addcmul(tile_total, total, decay)
         if rows is not None:
-            rows.mul_(decay).add_(weights @ tile)
+            rows.mul_(decay).add_(blocks.product(weights, tile))
         del tile, raw, weights
     return _Others(top, total, rows)
 
@@ -168,7 +174,7 @@ class _TrainHead(torch.autograd.Function):
         grad_weight = torch.empty_like(head.weight)
         grad_bias = None if head.bias is None else torch.empty_like(head.bias)
         for start, stop in _tile_ranges(hidden, head):
-            logits = transform(F.linear(hidden, *_tile(head, start, stop, hidden.dtype)))  # [tokens, the tile's rows]
+            logits = transform(_raw_logits(hidden, *_tile(head, start, stop, hidden.dtype)))
             slope = transform.slope(logits)
             excess = logits.sub_(log_total).exp_()
             column = (targets - start).clamp(0, stop - start - 1)

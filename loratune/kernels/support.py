@@ -21,6 +21,7 @@ class Support:
     cuda: bool = False  # operands need the shapes and layouts of CUDA's libraries
     capability: tuple[int, int] | None = None  # a card's, which says what kernels it can run
     fp8: bool = False
+    bf16_block_rows: int | None = None  # the most rows in one bf16 product, where a limit makes it faster
 
     def product_dtype(self, dtype: torch.dtype) -> torch.dtype:
         native = {torch.bfloat16: self.bf16, torch.float16: self.fp16}.get(dtype, True)
@@ -43,7 +44,13 @@ def cuda_support(capability: tuple[int, int]) -> Support:
 def cpu_support() -> Support:
     # Without VNNI, oneDNN's int8 product saturates silently.
     flags = cpu_flags() if torch.backends.cpu.get_cpu_capability() == "AVX512" else frozenset()
-    return Support(bf16="avx512_bf16" in flags, fp16=False, int8="avx512_vnni" in flags, tile_elements=2**22)
+    return Support(
+        bf16="avx512_bf16" in flags,
+        fp16=False,
+        int8="avx512_vnni" in flags,
+        tile_elements=2**22,
+        bf16_block_rows=None if "amx_bf16" in flags else 512,  # AMX has other kernels, on which blocks are untried
+    )
 
 
 _assumed: ContextVar[Support | None] = ContextVar("assumed_support", default=None)

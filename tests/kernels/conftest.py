@@ -7,7 +7,7 @@ from loratune.kernels.support import Support, assuming
 # Tiles this small make every matrix here span several.
 MACHINES = {
     "avx2": Support(bf16=False, fp16=False, int8=False, tile_elements=2**10),
-    "avx512": Support(bf16=True, fp16=False, int8=True, tile_elements=2**10),
+    "avx512": Support(bf16=True, fp16=False, int8=True, tile_elements=2**10, bf16_block_rows=4),
     "cuda routes": Support(bf16=True, fp16=True, int8=True, tile_elements=2**10, cuda=True, fp8=True),
 }
 

@@ -41,7 +41,7 @@ def test_rope(dtype):
 
 @dtypes
 @pytest.mark.parametrize("quantization", ["none", "int8", "nf4"])
-@pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 136, 128), (19, 75, 100)])
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 136, 128), (19, 75, 100), (131, 72, 64)])
 def test_projections_that_share_an_input(machine, dtype, quantization, tokens, rows, columns):
     biases = [torch.randn(rows).to(dtype), None, None]
     bases = [frozen((torch.randn(rows, columns) / 8).to(dtype), quantization, bias) for bias in biases]

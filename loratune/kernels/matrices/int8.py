@@ -44,17 +44,21 @@ def _round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     return x.div_(scales[:, None]).round_().to(torch.int8), scales
 
 
+def _scratch_rows(x: Tensor) -> int:
+    """How many of its rows to widen to fp32 at a time, so that they stay in a CPU's cache."""
+    return max(2 * BLOCK, support(x.device).tile_elements // 4 // x.shape[1])
+
+
 def _by_rows(quantize: Callable[[Tensor], tuple[Tensor, Tensor]], x: Tensor) -> tuple[Tensor, Tensor]:
-    """Quantize some rows at a time, so that the fp32 scratch stays in a CPU's cache."""
-    step = max(2 * BLOCK, support(x.device).tile_elements // 4 // x.shape[1])
+    step = _scratch_rows(x)
     if len(x) <= step:
         return quantize(x)
     codes, scales = zip(*map(quantize, x.split(step)), strict=True)
     return torch.cat(codes), torch.cat(scales)
 
 
-def _integer_tiles(left: Tensor, right: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """left @ right for int8 operands, as fp32, some columns at a time."""
+def _integer_tiles(left: Tensor, right: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    """left @ right for int8 operands, as fp32, a tile at a time. Each comes with its rows and columns."""
     tokens = len(left)
     inner, width = right.shape
     device = support(left.device)
@@ -69,13 +73,18 @@ def _integer_tiles(left: Tensor, right: Tensor) -> Iterator[tuple[slice, Tensor]
         columns = slice(start, start + step)
         tile = right[:, columns]
         if not native:
-            yield columns, left @ tile.float()
+            yield slice(None), columns, left @ tile.float()
             continue
         if device.cuda or tile.stride(0) == 1:  # cuBLAS wants the inner dimension contiguous on both sides
             tile = tile.T.contiguous().T
         else:
             tile = tile.contiguous()
-        yield columns, int8_mm(left, tile)[:tokens].float()
+        sums = int8_mm(left, tile)[:tokens]
+        height = _scratch_rows(sums)
+        for first in range(0, tokens, height):
+            rows = slice(first, first + height)
+            yield rows, columns, sums[rows].float()
+        del sums  # before the next are made
 
 
 @op
@@ -112,8 +121,8 @@ def scaled_product(
 ) -> Tensor:
     """codes @ weight.T with both sides' scales, plus the bias and the LoRA term: [tokens, the weight's rows]."""
     out = codes.new_empty(len(codes), len(weight), dtype=dtype)
-    for columns, tile in _integer_tiles(codes, weight.T):
-        out[:, columns].copy_(tile.mul_(scales[:, None]).mul_(weight_scales[columns]))
+    for rows, columns, tile in _integer_tiles(codes, weight.T):
+        out[rows, columns].copy_(tile.mul_(scales[rows, None]).mul_(weight_scales[columns]))
     if low_rank:
         out.addmm_(*low_rank)
     return out if bias is None else out.add_(bias)
@@ -123,11 +132,11 @@ def scaled_product(
 def scaled_transposed_product(codes: Tensor, scales: Tensor, weight: Tensor, total: Tensor | None) -> Tensor:
     """codes @ weight with the codes' scales, in fp32 and still rotated. Adds to `total` in place."""
     out = scales.new_empty(len(codes), weight.shape[1]) if total is None else total
-    for columns, tile in _integer_tiles(codes, weight):
+    for rows, columns, tile in _integer_tiles(codes, weight):
         if total is None:
-            torch.mul(tile, scales[:, None], out=out[:, columns])
+            torch.mul(tile, scales[rows, None], out=out[rows, columns])
         else:
-            out[:, columns].addcmul_(tile, scales[:, None])
+            out[rows, columns].addcmul_(tile, scales[rows, None])
     return out
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loratune.kernels.matrices import blocks
 from loratune.kernels.support import support
 
 Parts = dict[str, tuple[tuple[int, ...], torch.dtype]]
@@ -93,9 +94,8 @@ class Matrix:
     def _of_many_rows(self, x: Tensor, low_rank: LowRank | None) -> Tensor:
         # The LoRA term goes first. The large product adds to it at no cost; the other way round takes a second pass.
         out = x.new_empty(len(x), self.rows) if low_rank is None else torch.mm(*low_rank)
-        keeps = 0 if low_rank is None else 1
         for start, stop in self._product_ranges(x):
-            out[:, start:stop].addmm_(x, self.tile(start, stop, x.dtype).T, beta=keeps)
+            blocks.product_into(out[:, start:stop], x, self.tile(start, stop, x.dtype).T, keep=low_rank is not None)
         return out
 
     def _of_few_rows(self, x: Tensor, low_rank: LowRank | None) -> Tensor:
@@ -110,9 +110,9 @@ class Matrix:
         for start, stop in self._product_ranges(grad):
             tile = self.tile(start, stop, grad.dtype)
             if total is None:
-                total = grad[:, start:stop] @ tile
+                total = blocks.product(grad[:, start:stop], tile)
             else:
-                total.addmm_(grad[:, start:stop], tile)
+                blocks.product_into(total, grad[:, start:stop], tile, keep=True)
             del tile  # before the next is made
         assert total is not None
         return total
