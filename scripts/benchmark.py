@@ -256,15 +256,12 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
         for split in [None] if tool != "trl" else [int(own_split)] if own_split else arguments.splits:
             jobs[side, split] = shared | {"tool": tool, "quantization": quantization or "none", "split": split}
     runs = {key: [] for key in jobs}
+    float_limit = int8_limit = 0.0  # the best of all tries: one taken in a slow moment would flatter a share
     for _ in range(arguments.repeats):
         for (side, split), job in jobs.items():
-            run, float_limit = measure(job, step_tokens, scratch / f"cache-{side}"), product_limit(False)
-            ideal = (
-                in_layers / (product_limit(True) if job["quantization"] == "int8" else float_limit)
-                + in_head / float_limit
-            )
-            run["limit_gflops"] = float_limit / 1e9
-            run["share_of_limit"] = ideal * run["tokens_per_second"] / sum(step_tokens[1:])
+            run = measure(job, step_tokens, scratch / f"cache-{side}")
+            float_limit = max(float_limit, product_limit(False))
+            int8_limit = max(int8_limit, product_limit(True))
             runs[side, split].append(run)
             print(side, split, {name: round(value, 3) for name, value in run.items()}, file=sys.stderr, flush=True)
     medians = {key: {name: statistics.median(run[name] for run in own) for name in own[0]} for key, own in runs.items()}
@@ -275,6 +272,10 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
         first = first or figures["tokens_per_second"]
         figures |= {"seconds_to_first_step": statistics.median(warm or [cold]), "cold_seconds_to_first_step": cold}
         figures["times_first_side"] = figures["tokens_per_second"] / first
+        layers_limit = int8_limit if jobs[key]["quantization"] == "int8" else float_limit
+        ideal_seconds = in_layers / layers_limit + in_head / float_limit
+        figures["limit_gflops"] = layers_limit / 1e9
+        figures["share_of_limit"] = ideal_seconds * figures["tokens_per_second"] / sum(step_tokens[1:])
         print(json.dumps({"side": side, "split": key[1], **{name: round(value, 3) for name, value in figures.items()}}))
 
 
