@@ -54,10 +54,7 @@ class _Picked:
 def _decoder(model: PlacedModel, samples: list[Sample]) -> Decoder:
     groups = [list(own) for _, own in groupby(samples, key=lambda sample: id(sample.prompt))]
     prompts = [group[0].prompt for group in groups]
-    counts = [len(group) for group in groups]
-    most_steps = max(sample.limit for sample in samples)
-    weights_move = model.plan.strategy in ("fsdp", "offload")
-    decoder = Decoder(model.network, prompts, counts, most_steps, weights_move)
+    decoder = Decoder(model.network, prompts, [len(group) for group in groups], max(each.limit for each in samples))
     decoder.read_prompts(model.placement.logprobs, max(_LEAST_BATCH_TOKENS, model.plan.micro_batch_tokens))
     return decoder
 

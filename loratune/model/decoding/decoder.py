@@ -31,21 +31,12 @@ class Decoder:
     """A prompt but for its last token is read once, packed as in training. That token is its rows' first step.
 
     Prompts come longest first, and `counts` has the number of rows of each.
-
-    Steps run in torch's inference mode, which makes small ops cheaper, unless `weights_move`: a buffer that a
-    placement made in that mode could not be written to in training.
     """
 
     def __init__(
-        self,
-        network: Network,
-        prompts: Sequence[Sequence[int]],
-        counts: Sequence[int],
-        most_steps: int,
-        weights_move: bool = False,
+        self, network: Network, prompts: Sequence[Sequence[int]], counts: Sequence[int], most_steps: int
     ) -> None:
         self._network = network
-        self._stepping = torch.no_grad if weights_move else torch.inference_mode
         self._starts = [np.array(prompt[:-1], dtype=np.int64) for prompt in prompts]
         prompt_of_row = np.repeat(np.arange(len(prompts)), counts)
         lengths = np.array([len(start) for start in self._starts])
@@ -87,7 +78,7 @@ class Decoder:
 
     def logits(self) -> Tensor:
         """For each row's next token: [rows, vocabulary]. Call `advance` before the next time."""
-        with self._stepping(), self._cache.in_use():
+        with self._cache.in_use():
             return self._network.decode(self._tokens, self._positions)
 
     def advance(self, tokens: Tensor) -> None:
@@ -97,8 +88,7 @@ class Decoder:
 
     def drop(self, is_dropped: Sequence[bool]) -> list[int]:
         """After `advance`, and not all of them. Returns the former place of each row that stays."""
-        with self._stepping():
-            order = self._cache.drop(np.array(is_dropped))
+        order = self._cache.drop(np.array(is_dropped))
         places = self._on_device(order)
         self._tokens = self._tokens[places]
         self._positions = self._positions[places]
