@@ -73,6 +73,9 @@ class Ops(dispatch_mode_class()):
             self.counts["attention"] += 1
         if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm_):
             self.counts[args[-1].shape, args[-1].is_contiguous()] += 1
+        if func.overloadpacket is torch.ops.aten.bmm:  # few rows: each thread takes a share of the weight
+            shares, inner, width = args[-1].shape
+            self.counts[(inner, shares * width), args[-1].is_contiguous()] += 1
         return func(*args, **(kwargs or {}))
 
 

@@ -77,9 +77,9 @@ class Products(TorchDispatchMode):
     multiplications = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
+        if op.overloadpacket.__name__ in ("mm", "addmm", "addmm_", "bmm", "baddbmm_"):
             left, right = args[-2:]
-            self.multiplications += left.numel() * right.shape[1]
+            self.multiplications += left.numel() * right.shape[-1]
         return op(*args, **kwargs or {})
 
 
