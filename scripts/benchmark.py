@@ -261,7 +261,8 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
         for (side, split), job in jobs.items():
             run = measure(job, step_tokens, scratch / f"cache-{side}")
             float_limit = max(float_limit, product_limit(False))
-            int8_limit = max(int8_limit, product_limit(True))
+            if job["quantization"] == "int8":
+                int8_limit = max(int8_limit, product_limit(True))
             runs[side, split].append(run)
             print(side, split, {name: round(value, 3) for name, value in run.items()}, file=sys.stderr, flush=True)
     medians = {key: {name: statistics.median(run[name] for run in own) for name in own[0]} for key, own in runs.items()}
